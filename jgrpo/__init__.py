@@ -1,0 +1,1 @@
+"""A GRPO trainer for language models, in functional JAX."""

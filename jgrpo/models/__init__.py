@@ -1,0 +1,1 @@
+"""The decoder, and its way from and to Hugging Face folders."""

@@ -1,0 +1,113 @@
+"""What a model's `config.json` says about its computation."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+from jaxtyping import Float
+
+from jgrpo.errors import InputError
+from jgrpo.userfiles import read_json
+
+_CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+
+# Fields that change the result, each with the values that the decoder implements.
+_FIXED_FIELDS: dict[str, tuple[object, ...]] = {
+    "attention_dropout": (0,),
+    "auto_map": (),
+    "hidden_act": ("silu", "swish"),
+    "is_causal": (True,),
+    "partial_rotary_factor": (1,),
+    "quantization_config": (),
+    "rope_interleaved": (False,),
+    "use_mrope": (False,),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """The sizes and switches in which the supported families differ."""
+
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    layers: int
+    heads: int
+    key_heads: int
+    head_size: int
+    context_length: int
+    norm_epsilon: float
+    rope_frequencies: tuple[float, ...]
+    tied: bool
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+
+
+def read_architecture(folder: Path) -> Architecture:
+    """Reads `config.json`, and refuses whatever the decoder would compute differently."""
+    path = folder / "config.json"
+    fields = read_json(path)
+    family = fields.get("model_type")
+    _refuse_unsupported(fields, path)
+    try:  # transformers supplies each family's defaults and knows the older spellings.
+        config = transformers.AutoConfig.for_model(**fields)
+    except Exception as error:
+        raise InputError(f"{path} is not a valid {family} config: {error}") from error
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        raise InputError(f"{path}: use_sliding_window (sliding_attention) is not supported")
+
+    head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    attention_bias = family != "qwen2" and config.attention_bias
+    return Architecture(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        mlp_size=config.intermediate_size,
+        layers=config.num_hidden_layers,
+        heads=config.num_attention_heads,
+        key_heads=config.num_key_value_heads,
+        head_size=head_size,
+        context_length=config.max_position_embeddings,
+        norm_epsilon=config.rms_norm_eps,
+        rope_frequencies=tuple(_rope_frequencies(config.rope_parameters, head_size, path).tolist()),
+        tied=config.tie_word_embeddings,
+        qkv_bias=family == "qwen2" or attention_bias,
+        output_bias=attention_bias,
+        mlp_bias=family == "llama" and config.mlp_bias,
+        qk_norm=family == "qwen3",
+    )
+
+
+def _refuse_unsupported(fields: dict[str, Any], path: Path) -> None:
+    family = fields.get("model_type")
+    if family not in _CLASSES:
+        raise InputError(
+            f"{path}: model_type {family!r} is not supported; jgrpo loads {', '.join(_CLASSES)}"
+        )
+    supported = _FIXED_FIELDS | {"architectures": ([_CLASSES[family]],)}
+    if family == "llama":  # Qwen has a switch for it; any other model would simply apply it.
+        supported["sliding_window"] = ()
+    for name, values in supported.items():
+        if fields.get(name) not in (None, *values):
+            raise InputError(f"{path}: {name}={fields[name]!r} is not supported")
+
+
+def _rope_frequencies(
+    rope: dict[str, Any], head_size: int, path: Path
+) -> Float[np.ndarray, "half"]:
+    kind = rope.get("rope_type", "default")
+    if kind not in ("default", "llama3"):
+        raise InputError(f"{path}: rope_scaling (rope_type={kind!r}) is not supported")
+    if rope.get("partial_rotary_factor") not in (None, 1):
+        raise InputError(f"{path}: partial_rotary_factor is not supported")
+    frequencies = float(rope["rope_theta"]) ** (-np.arange(0, head_size, 2) / head_size)
+    if kind == "default":
+        return frequencies
+    # Llama 3 slows the waves that turn seldom within its first context, and keeps the fast ones.
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+    return frequencies * (kept + (1 - kept) / rope["factor"])

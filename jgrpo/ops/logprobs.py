@@ -1,0 +1,161 @@
+"""Logprobs and entropy from hidden states, a chunk of tokens at a time.
+
+Neither pass holds more than `chunk_size` rows of logits per pack: the backward pass computes them
+again. Both loops stop after the last chunk in use, which autodiff cannot do, hence the custom VJP.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from jgrpo.ops.matmul import linear
+from jgrpo.ops.sampling import Distribution, support_cutoff
+
+
+class TokenScores(NamedTuple):
+    """What the output head says about each target, at the distribution's temperature."""
+
+    logprobs: Float[Array, "B N"]  # On the top-p and top-k support, widened to hold the target.
+    untruncated: Float[Array, "B N"]  # On the whole vocabulary.
+    entropy: Float[Array, "B N"]  # Of the untruncated distribution. It has no gradient.
+
+
+class _Settings(NamedTuple):
+    distribution: Distribution
+    dtype: DTypeLike
+    chunk_size: int
+
+
+class _Normalisers(NamedTuple):
+    """All that the backward pass needs to turn logits into probabilities."""
+
+    whole: Float[Array, "B N"]
+    support: Float[Array, "B N"]
+    cutoff: Float[Array, "B N"]
+
+
+def token_scores(
+    hidden: Float[Array, "B N D"],
+    head: Float[Array, "V D"],
+    targets: Int[Array, "B N"],
+    mask: Bool[Array, "B N"],
+    *,
+    distribution: Distribution,
+    dtype: DTypeLike = jnp.float32,
+    chunk_size: int = 256,
+) -> TokenScores:
+    """Scores `targets` under the logits `hidden @ head.T`. Where `mask` is false, all is 0."""
+    if distribution.temperature <= 0:
+        raise ValueError(f"logprobs need a temperature above 0, not {distribution.temperature}")
+    length = targets.shape[1]
+    chunk_size = min(chunk_size, length)
+    extra = ((0, 0), (0, -length % chunk_size))
+    used = jnp.where(mask, jnp.arange(length) + 1, 0).max()
+    scores = _scores(
+        _Settings(distribution, dtype, chunk_size),
+        jnp.pad(hidden, (*extra, (0, 0))),
+        head,
+        jnp.pad(targets, extra),
+        -(-used // chunk_size),
+    )
+    return jax.tree.map(lambda x: jnp.where(mask, x[:, :length], 0.0), scores)
+
+
+def _read(tree: tuple, index: Array, size: int) -> tuple:
+    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index * size, size, 1), tree)
+
+
+def _write(whole: Array, chunk: Array, index: Array) -> Array:
+    return jax.lax.dynamic_update_slice_in_dim(whole, chunk, index * chunk.shape[1], 1)
+
+
+def _logits(
+    settings: _Settings, hidden: Float[Array, "B C D"], head: Float[Array, "V D"]
+) -> Float[Array, "B C V"]:
+    return linear(hidden, head, settings.dtype) / settings.distribution.temperature
+
+
+def _score_chunk(
+    logits: Float[Array, "B C V"], targets: Int[Array, "B C"], distribution: Distribution
+) -> tuple[TokenScores, _Normalisers]:
+    chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
+    peak = logits.max(axis=-1)
+    shifted = logits - peak[..., None]
+    weights = jnp.exp(shifted)
+    mass = weights.sum(axis=-1)
+    entropy = jnp.log(mass) - (weights * shifted).sum(axis=-1) / mass
+    whole = support = peak + jnp.log(mass)
+
+    cutoff = support_cutoff(logits, distribution=distribution)
+    if distribution.is_truncated:
+        kept = (logits >= cutoff) | (targets[..., None] == jnp.arange(logits.shape[-1]))
+        support = peak + jnp.log(jnp.where(kept, weights, 0).sum(axis=-1))
+        # Move the cutoff to the middle of its gap, so that logits which round differently in
+        # the backward pass still fall on the same side of it.
+        below = jnp.where(logits < cutoff, logits, -jnp.inf).max(axis=-1, keepdims=True)
+        middle = (cutoff + below) / 2
+        cutoff = jnp.where(jnp.isfinite(below) & (middle <= below), cutoff, middle)
+    scores = TokenScores(chosen - support, chosen - whole, entropy)
+    return scores, _Normalisers(whole, support, cutoff[..., 0])
+
+
+def _logit_gradient(
+    logits: Float[Array, "B C V"],
+    targets: Int[Array, "B C"],
+    normalisers: _Normalisers,
+    cotangent: TokenScores,
+    distribution: Distribution,
+) -> Float[Array, "B C V"]:
+    """The gradient of a logprob is its one-hot target less the probabilities."""
+    is_target = targets[..., None] == jnp.arange(logits.shape[-1])
+    whole, support, cutoff = (x[..., None] for x in normalisers)
+    d_logprobs, d_untruncated = cotangent.logprobs[..., None], cotangent.untruncated[..., None]
+    untruncated = is_target - jnp.exp(logits - whole)
+    if not distribution.is_truncated:
+        return (d_logprobs + d_untruncated) * untruncated
+    kept = (logits >= cutoff) | is_target
+    truncated = is_target - jnp.where(kept, jnp.exp(logits - support), 0)
+    return d_logprobs * truncated + d_untruncated * untruncated
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _scores(
+    settings: _Settings, hidden: Array, head: Array, targets: Array, chunks: Array
+) -> TokenScores:
+    return _forward(settings, hidden, head, targets, chunks)[0]
+
+
+def _forward(
+    settings: _Settings, hidden: Array, head: Array, targets: Array, chunks: Array
+) -> tuple[TokenScores, tuple]:
+    narrow_head = head.astype(settings.dtype)
+
+    def step(i: Array, results: tuple) -> tuple:
+        states, wanted = _read((hidden, targets), i, settings.chunk_size)
+        chunk = _score_chunk(_logits(settings, states, narrow_head), wanted, settings.distribution)
+        return jax.tree.map(functools.partial(_write, index=i), results, chunk)
+
+    zeros = [jnp.zeros(targets.shape)] * 3
+    start = TokenScores(*zeros), _Normalisers(*zeros)
+    scores, normalisers = jax.lax.fori_loop(0, chunks, step, start)
+    return scores, (hidden, head, targets, chunks, normalisers)
+
+
+def _backward(settings: _Settings, saved: tuple, cotangent: TokenScores) -> tuple:
+    hidden, head, targets, chunks, normalisers = saved
+
+    def step(i: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
+        states, *rest = _read((hidden, targets, normalisers, cotangent), i, settings.chunk_size)
+        logits, pull_back = jax.vjp(functools.partial(_logits, settings), states, head)
+        d_states, d_head = pull_back(_logit_gradient(logits, *rest, settings.distribution))
+        return _write(gradients[0], d_states, i), gradients[1] + d_head
+
+    start = jnp.zeros_like(hidden), jnp.zeros_like(head)
+    return *jax.lax.fori_loop(0, chunks, step, start), None, None
+
+
+_scores.defvjp(_forward, _backward)

@@ -1,0 +1,201 @@
+"""Policy-gradient losses over rows of packed sequences.
+
+Every array has one entry per predicted token. `sequences` numbers the sequences of a row from 0,
+and is -1 on padding.
+"""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+PerToken = Float[Array, "B N"]
+Scalar = Float[Array, ""]
+Estimator = Literal["k1", "k2", "k3", "ratio_k1"]
+Denominator = Literal["token", "sequence", "constant"]
+
+# exp(20) leaves float32 room for the squares in the gradient's norm.
+_MAX_LOG_RATIO = 20.0
+_MAX_LOG_IMPORTANCE = 10.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Objective:
+    """What `policy_loss` computes. `docs/losses.md` gives the settings of each named method."""
+
+    surrogate: Literal["ppo", "gspo", "cispo"] = "ppo"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    denominator: Denominator = "sequence"
+    constant_length: int = 1  # The length that the `constant` denominator gives every sequence.
+    kl_coef: float = 0.0
+    kl_estimator: Estimator = "k3"
+    importance_cap: float | None = None
+
+
+class Logprobs(NamedTuple):
+    """The sampled tokens' logprobs under each policy that a loss may need."""
+
+    new: PerToken
+    old: PerToken | None = None  # Before this batch's first update. None: the same as `new`.
+    sampler: PerToken | None = None  # For `importance_cap`.
+    untruncated: PerToken | None = None  # `new` without top-p and top-k. None: the same as `new`.
+    reference: PerToken | None = None  # Untruncated; for `kl_coef`.
+
+
+class Totals(NamedTuple):
+    """The size of the whole batch, so that the losses of its parts add up to its loss."""
+
+    tokens: Scalar | float
+    sequences: Scalar | float
+
+
+def _bounded(log_ratio: PerToken, bound: float = _MAX_LOG_RATIO) -> PerToken:
+    return jnp.clip(log_ratio, -bound, bound)
+
+
+def _sequence_sums(values: PerToken, sequences: Int[Array, "B N"]) -> PerToken:
+    """Gives each token the sum of `values` over its sequence. Padding's entry means nothing."""
+
+    def row(values: Float[Array, "N"], ids: Int[Array, "N"]) -> Float[Array, "N"]:
+        return jax.ops.segment_sum(values, ids, num_segments=len(ids))[ids]
+
+    return jax.vmap(row)(values, sequences)
+
+
+def _sequence_lengths(sequences: Int[Array, "B N"]) -> PerToken:
+    return jnp.maximum(_sequence_sums(jnp.ones(sequences.shape), sequences), 1)
+
+
+def ppo_surrogate(
+    ratio: PerToken, advantages: PerToken, *, clip_low: float, clip_high: float
+) -> PerToken:
+    """`-min(r A, clip(r) A)`: GRPO (arXiv 2402.03300) and DAPO (arXiv 2503.14476)."""
+    unclipped = -advantages * ratio
+    clipped = -advantages * jnp.clip(ratio, 1 - clip_low, 1 + clip_high)
+    # Not `maximum`, which would halve the gradient at a ratio that lies on a bound.
+    return jnp.where(clipped > unclipped, clipped, unclipped)
+
+
+def cispo_surrogate(
+    logprobs: PerToken, ratio: PerToken, advantages: PerToken, *, clip_low: float, clip_high: float
+) -> PerToken:
+    """`-stop_gradient(clip(r)) A log p` (arXiv 2506.13585): clipped tokens keep a gradient."""
+    weight = jax.lax.stop_gradient(jnp.clip(ratio, 1 - clip_low, 1 + clip_high))
+    return -weight * advantages * logprobs
+
+
+def kl_estimate(
+    logprobs: PerToken, reference: PerToken, ratio: PerToken, *, estimator: Estimator
+) -> PerToken:
+    """A one-sample estimate of KL(policy || reference). `ratio` is new over old policy."""
+    d = _bounded(logprobs - reference)
+    match estimator:
+        case "k1":
+            return d
+        case "k2":
+            return d**2 / 2
+        case "k3":
+            return jnp.expm1(-d) + d
+        case "ratio_k1":
+            return ratio * d
+    raise ValueError(f"unknown KL estimator {estimator!r}")
+
+
+def importance_weights(old: PerToken, sampler: PerToken, *, cap: float) -> PerToken:
+    """Truncated importance sampling: corrects for a sampler that differs from the trainer."""
+    return jnp.minimum(jnp.exp(_bounded(old - sampler, _MAX_LOG_IMPORTANCE)), cap)
+
+
+def aggregate(
+    values: PerToken,
+    sequences: Int[Array, "B N"],
+    totals: Totals,
+    *,
+    denominator: Denominator,
+    constant_length: int = 1,
+) -> Scalar:
+    """These rows' share of the batch's mean: over tokens, over sequences, or over a constant."""
+    count: Array | float
+    match denominator:
+        case "token":
+            count = totals.tokens
+        case "sequence":
+            count = totals.sequences * _sequence_lengths(sequences)
+        case "constant":
+            count = totals.sequences * constant_length
+        case _:
+            raise ValueError(f"unknown denominator {denominator!r}")
+    return jnp.where(sequences >= 0, values / jnp.maximum(count, 1), 0.0).sum()
+
+
+def _policy_term(
+    new: PerToken,
+    old: PerToken,
+    advantages: PerToken,
+    sequences: Int[Array, "B N"],
+    objective: Objective,
+) -> tuple[PerToken, Array]:
+    """The surrogate at each token, and whether clipping changed it."""
+    low, high = objective.clip_low, objective.clip_high
+    log_ratio = new - old
+    if objective.surrogate == "gspo":  # arXiv 2507.18071: one ratio for a whole sequence.
+        log_ratio = _sequence_sums(log_ratio, sequences) / _sequence_lengths(sequences)
+    ratio = jnp.exp(_bounded(log_ratio))
+    below, above = ratio < 1 - low, ratio > 1 + high
+    match objective.surrogate:
+        case "ppo" | "gspo":
+            term = ppo_surrogate(ratio, advantages, clip_low=low, clip_high=high)
+            return term, (below & (advantages < 0)) | (above & (advantages > 0))
+        case "cispo":
+            term = cispo_surrogate(new, ratio, advantages, clip_low=low, clip_high=high)
+            return term, below | above
+    raise ValueError(f"unknown surrogate {objective.surrogate!r}")
+
+
+def policy_loss(
+    logprobs: Logprobs,
+    advantages: PerToken,
+    sequences: Int[Array, "B N"],
+    totals: Totals,
+    *,
+    objective: Objective,
+) -> tuple[Scalar, dict[str, Scalar]]:
+    """These rows' share of the batch's loss, and of its `clip_fraction` and `kl` per token."""
+    # Padding is cleared first: a NaN that is masked only later still reaches the gradient.
+    logprobs, advantages = jax.tree.map(
+        lambda x: jnp.where(sequences >= 0, x, 0.0), (logprobs, advantages)
+    )
+    new = logprobs.new
+    old = jax.lax.stop_gradient(new if logprobs.old is None else logprobs.old)
+    loss, clipped = _policy_term(new, old, advantages, sequences, objective)
+    metrics = {"clip_fraction": clipped.astype(jnp.float32)}
+
+    if objective.importance_cap is not None:
+        if logprobs.sampler is None:
+            raise ValueError("importance_cap needs the sampler's logprobs")
+        loss *= importance_weights(old, logprobs.sampler, cap=objective.importance_cap)
+    if objective.kl_coef:
+        if logprobs.reference is None:
+            raise ValueError("kl_coef needs the reference's logprobs")
+        metrics["kl"] = kl_estimate(
+            new if logprobs.untruncated is None else logprobs.untruncated,
+            jax.lax.stop_gradient(logprobs.reference),
+            jnp.exp(_bounded(new - old)),
+            estimator=objective.kl_estimator,
+        )
+        loss += objective.kl_coef * metrics["kl"]
+
+    total = aggregate(
+        loss,
+        sequences,
+        totals,
+        denominator=objective.denominator,
+        constant_length=objective.constant_length,
+    )
+    return total, {
+        name: aggregate(values, sequences, totals, denominator="token")
+        for name, values in metrics.items()
+    }

@@ -1,0 +1,55 @@
+"""The matrix product of every linear layer: narrow inputs, a float32 result, in both passes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+
+def product(subscripts: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
+    """`einsum` of inputs rounded to `dtype`, summed in float32."""
+    # Accelerators round float32 inputs further unless they are told not to.
+    precision = "highest" if jnp.dtype(dtype) == jnp.float32 else None
+    return jnp.einsum(
+        subscripts,
+        a.astype(dtype),
+        b.astype(dtype),
+        precision=precision,
+        preferred_element_type=jnp.float32,
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def linear(
+    x: Float[Array, "*batch I"], weight: Float[Array, "O I"], dtype: DTypeLike
+) -> Float[Array, "*batch O"]:
+    """`x @ weight.T`, computed from `dtype` inputs.
+
+    Autodiff would multiply a float32 cotangent by a narrow operand, which leaves the hardware's
+    fast path, and would round the weight's gradient to `dtype`. This does neither.
+    """
+    return product("...i,oi->...o", x, weight, dtype)
+
+
+def _forward(x: Array, weight: Array, dtype: DTypeLike) -> tuple[Array, tuple[Array, ...]]:
+    return linear(x, weight, dtype), (x.astype(dtype), weight, jnp.zeros((), x.dtype))
+
+
+def _backward(dtype: DTypeLike, saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, Array]:
+    x, weight, like_x = saved
+    cotangent = cotangent.astype(dtype)
+    transposed = cotangent.reshape(-1, weight.shape[0]).T
+    if jnp.dtype(dtype) != jnp.float32:
+        # The CPU's bfloat16 kernel takes no transposed left operand, so the transpose must
+        # happen in memory and not be folded into the product.
+        transposed = jax.lax.platform_dependent(
+            transposed, cpu=jax.lax.optimization_barrier, default=lambda same: same
+        )
+    d_x = product("...o,oi->...i", cotangent, weight, dtype)
+    d_weight = product("on,ni->oi", transposed, x.reshape(-1, weight.shape[1]), dtype)
+    return d_x.astype(like_x.dtype), d_weight.astype(weight.dtype)
+
+
+linear.defvjp(_forward, _backward)

@@ -1,0 +1,100 @@
+"""The distribution that tokens are drawn from, and drawing from it."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jgrpo.ops.padding import pad_to_multiple
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Distribution:
+    """How logits become probabilities: temperature first, then top-k, then top-p."""
+
+    temperature: float = 1.0  # 0 is greedy.
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token.
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0
+
+
+def _highest_cutoff(
+    logits: Float[Array, "*batch V"], weights: Array | float, needed: Array | float
+) -> Float[Array, "*batch 1"]:
+    """The largest `c` for which the logits at or above `c` have `needed` weight between them.
+
+    Floats order as their bit patterns do once the sign is dealt with, so 32 steps of bisection
+    find `c` exactly, one bit each, with no sort.
+    """
+    sign = jnp.uint32(1 << 31)
+
+    def as_float(code: Array) -> Array:
+        bits = jnp.where(code >= sign, code ^ sign, ~code)
+        return jax.lax.bitcast_convert_type(bits, jnp.float32)
+
+    def try_bit(i: Array, code: Array) -> Array:
+        raised = code | (sign >> i.astype(jnp.uint32))
+        weight = jnp.where(logits >= as_float(raised), weights, 0).sum(axis=-1, keepdims=True)
+        return jnp.where(weight >= needed, raised, code)
+
+    start = jnp.zeros((*logits.shape[:-1], 1), jnp.uint32)
+    # A row that never reaches `needed` ends on a NaN's bit pattern, and keeps every token.
+    return jnp.fmax(as_float(jax.lax.fori_loop(0, 32, try_bit, start)), -jnp.inf)
+
+
+def support_cutoff(
+    logits: Float[Array, "*batch V"], *, distribution: Distribution
+) -> Float[Array, "*batch 1"]:
+    """The lowest of the tempered `logits` that top-k and top-p keep. Ties are all kept."""
+    logits = jax.lax.stop_gradient(logits)
+    cutoff = jnp.full((*logits.shape[:-1], 1), -jnp.inf)
+    if distribution.top_k:
+        cutoff = _highest_cutoff(logits, 1.0, distribution.top_k)
+    if distribution.top_p < 1:
+        probabilities = jax.nn.softmax(jnp.where(logits >= cutoff, logits, -jnp.inf))
+        cutoff = jnp.maximum(cutoff, _highest_cutoff(logits, probabilities, distribution.top_p))
+    return cutoff
+
+
+def _inverse_cdf(weights: Float[Array, "S N"], uniform: Float[Array, "S"]) -> Int[Array, "S"]:
+    cumulative = jnp.cumsum(weights, axis=-1)
+    # However the sums round, an index without weight is never the answer.
+    possible = weights > 0
+    beyond = possible & (cumulative > uniform[:, None] * cumulative[:, -1:])
+    last = weights.shape[-1] - 1 - jnp.argmax(possible[:, ::-1], axis=-1)
+    return jnp.where(beyond.any(axis=-1), jnp.argmax(beyond, axis=-1), last)
+
+
+def sample(
+    keys: PRNGKeyArray, logits: Float[Array, "S V"], *, distribution: Distribution
+) -> tuple[Int[Array, "S"], Float[Array, "S"]]:
+    """Draws a token for each row with that row's key, and returns it with its logprob.
+
+    It picks a block of the vocabulary and then a token in the block: two random numbers a row,
+    where the Gumbel trick needs `V`. A greedy token's logprob is that at temperature 1.
+    """
+    rows = jnp.arange(len(logits))
+    if distribution.temperature == 0:
+        tokens = jnp.argmax(logits, axis=-1)
+        return tokens, logits[rows, tokens] - jax.nn.logsumexp(logits, axis=-1)
+
+    logits /= distribution.temperature
+    if distribution.is_truncated:
+        cutoff = support_cutoff(logits, distribution=distribution)
+        logits = jnp.where(logits < cutoff, -jnp.inf, logits)
+    peak = logits.max(axis=-1)
+    width = 1 << math.ceil(math.log2(logits.shape[-1]) / 2)
+    weights = pad_to_multiple(jnp.exp(logits - peak[:, None]), multiple=width)
+    weights = weights.reshape(len(logits), -1, width)
+    block_weights = weights.sum(axis=-1)
+
+    # One number for each level: reusing the first's remainder would magnify rounding noise.
+    uniform = jax.vmap(lambda key: jax.random.uniform(key, (2,)))(keys)
+    block = _inverse_cdf(block_weights, uniform[:, 0])
+    tokens = block * width + _inverse_cdf(weights[rows, block], uniform[:, 1])
+    return tokens, logits[rows, tokens] - peak - jnp.log(block_weights.sum(axis=-1))
