@@ -88,7 +88,9 @@ class Attention(nn.Module):
         queries = _rotate(queries, rotation).swapaxes(1, 2)
         queries = queries.reshape(rows, arch.key_heads, -1, length, arch.head_size)
         memory = KeyValues(_rotate(keys, rotation), values)
-        memory = jax.tree.map(lambda y: y.swapaxes(1, 2).astype(attention_dtype(self.dtype)), memory)
+        memory = jax.tree.map(
+            lambda y: y.swapaxes(1, 2).astype(attention_dtype(self.dtype)), memory
+        )
 
         mixed, kept = self.attend(queries, memory, context)
         mixed = mixed.transpose(0, 3, 1, 2, 4).reshape(rows, length, -1)

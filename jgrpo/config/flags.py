@@ -1,0 +1,101 @@
+"""The command line of a run: `--config`, `--workdir` and `--config.KEY=VALUE`."""
+
+import argparse
+import ast
+import contextlib
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import flags
+from ml_collections import ConfigDict, config_flags
+
+from jgrpo.config.keys import flatten, freeze, keys_of, to_config_dict, unknown_key
+from jgrpo.config.presets import PRESETS, preset
+from jgrpo.config.schema import Config
+from jgrpo.config.validation import validate
+from jgrpo.errors import InputError
+from jgrpo.userfiles import describe, load_function
+
+
+def parse_flags(argv: Sequence[str]) -> tuple[Config, Path]:
+    """The checked configuration and the workdir."""
+    parser = argparse.ArgumentParser(
+        prog="python -m jgrpo.train",
+        usage="%(prog)s [--config=PRESET|FILE.py] --workdir=DIR [--config.KEY=VALUE ...]",
+        description="Train a language model with GRPO. The same command again resumes.",
+        epilog=_key_help(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--config", default="base", help=f"{', '.join(PRESETS)}, or a file with get_config()"
+    )
+    parser.add_argument("--workdir", help="the folder for all that the run writes")
+    arguments, overrides = parser.parse_known_args(argv)
+
+    settings = _starting_point(arguments.config)
+    _override(settings, overrides)
+    config = freeze(Config, settings)
+    validate(config)
+    if not arguments.workdir:
+        raise InputError("set --workdir to the folder for this run's files")
+    return config, Path(arguments.workdir).expanduser()
+
+
+def _key_help() -> str:
+    lines = ["keys, with the base preset's values:"]
+    for leaf in keys_of(Config):
+        choices = f"  ({' | '.join(leaf.choices)})" if leaf.choices else ""
+        value = "(unset)" if leaf.default in (None, "", ()) else leaf.default
+        lines.append(f"  --config.{leaf.path}={value}{choices}")
+        lines += textwrap.wrap(leaf.help, 96, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join(lines)
+
+
+def _starting_point(name: str) -> ConfigDict:
+    if not name.endswith(".py"):
+        return preset(name)
+    get_config = load_function(Path(name), "get_config")
+    try:
+        settings = get_config()
+    except Exception as error:
+        raise InputError(describe(error, Path(name))) from error
+    if not isinstance(settings, ConfigDict | dict):
+        raise InputError(f"get_config() in {name} must return a ConfigDict, not {settings!r}")
+    return to_config_dict(Config, flatten(settings))
+
+
+def _override(settings: ConfigDict, arguments: Sequence[str]) -> None:
+    """Applies `--config.KEY=VALUE` arguments in place."""
+    known = flatten(settings)
+    argv = ["jgrpo"]
+    for argument in arguments:
+        flag, equals, value = argument.partition("=")
+        path = flag.lstrip("-").removeprefix("no").removeprefix("config.")
+        if flag.startswith("--") and "config." not in flag:
+            raise InputError(f"unknown flag {flag}; keys are set as --config.KEY=VALUE")
+        if flag.startswith("--") and path not in known:
+            raise unknown_key(Config, path)
+        if path in ("num_steps", "num_epochs"):  # A length in a flag replaces the preset's.
+            settings.num_steps = settings.num_epochs = None
+        if path == "rollout.stop" and equals:
+            argument = f"{flag}={_stop_strings(value)!r}"
+        argv.append(argument)
+
+    registry = flags.FlagValues()
+    config_flags.DEFINE_config_dict("config", settings, flag_values=registry, sys_argv=argv)
+    try:
+        _, *stray = registry(argv)
+    except (flags.Error, TypeError, ValueError) as error:
+        raise InputError(str(error)) from error
+    if stray:
+        raise InputError(f"unexpected argument {stray[0]!r}; quote a value that holds spaces")
+
+
+def _stop_strings(value: str) -> tuple | str:
+    """A tuple written as in Python, or else the text itself, even where it looks like code."""
+    with contextlib.suppress(ValueError, SyntaxError):
+        if isinstance(parsed := ast.literal_eval(value), tuple | list):
+            return tuple(parsed)
+    return value

@@ -1,0 +1,120 @@
+"""Declaring a key once, and deriving its flag, help and checks from that."""
+
+import dataclasses
+import difflib
+import math
+import operator
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from ml_collections import ConfigDict, FieldReference
+
+from jgrpo.errors import InputError
+
+Section = TypeVar("Section")
+
+_BOUNDS = {
+    "at_least": operator.ge,
+    "above": operator.gt,
+    "at_most": operator.le,
+    "below": operator.lt,
+}
+
+
+def key(default: Any, help: str, **bounds: float) -> Any:
+    """A dataclass field with its help and bounds: `at_least`, `above`, `at_most` or `below`."""
+    return dataclasses.field(default=default, metadata={"help": help, "bounds": bounds})
+
+
+class Key(NamedTuple):
+    """A leaf of the schema."""
+
+    path: str
+    type: type
+    choices: tuple[str, ...]
+    default: Any  # None marks a key that may stay unset.
+    help: str
+    bounds: dict[str, float]
+
+    def checked(self, value: Any) -> Any:
+        """`value` as this key's type, or an error that says what is allowed."""
+        if value is None and self.default is None:
+            return None
+        if self.type is float and type(value) is int:
+            value = float(value)
+        if type(value) is not self.type or (self.type is float and not math.isfinite(value)):
+            kinds = {int: "a whole number", float: "a finite number", bool: "true or false"}
+            raise InputError(f"{self.path} must be {kinds.get(self.type, 'text')}, not {value!r}")
+        if self.choices and value not in self.choices:
+            raise InputError(f"{self.path} must be one of {', '.join(self.choices)}, not {value!r}")
+        for name, bound in self.bounds.items():
+            if not _BOUNDS[name](value, bound):
+                limit = f"{name.replace('_', ' ')} {bound}"
+                raise InputError(f"{self.path} must be {limit}, not {value!r}")
+        return value
+
+
+def keys_of(schema: Any, prefix: str = "") -> Iterator[Key]:
+    """Every key of a nested dataclass, in order."""
+    for field in dataclasses.fields(schema):
+        kind: Any = field.type
+        if dataclasses.is_dataclass(kind):
+            yield from keys_of(kind, f"{prefix}{field.name}.")
+            continue
+        if field.default is None:
+            kind = typing.get_args(kind)[0]
+        choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
+        kind = str if choices else kind
+        yield Key(prefix + field.name, kind, choices, field.default, **field.metadata)
+
+
+def unknown_key(schema: type, path: str) -> InputError:
+    """The error for a key that does not exist, with the nearest that does."""
+    known = [leaf.path for leaf in keys_of(schema)]
+    same_name = [k for k in known if k.split(".")[-1] == path.split(".")[-1]]
+    inside = [k for k in known if k.startswith(f"{path}.")]
+    nearest = same_name or inside or difflib.get_close_matches(path, known, n=1)
+    hint = f"did you mean {' or '.join(nearest)}?" if nearest else "--help lists the keys"
+    return InputError(f"unknown key {path}; {hint}")
+
+
+def flatten(nested: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
+    """The leaves of nested dictionaries, by dotted path."""
+    flat = {}
+    for name, value in nested.items():
+        if isinstance(value, Mapping | ConfigDict):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
+    return flat
+
+
+def to_config_dict(schema: type, values: Mapping[str, Any]) -> ConfigDict:
+    """The schema's defaults, overridden by `values`, which are given by dotted path."""
+    keys = {leaf.path: leaf for leaf in keys_of(schema)}
+    if unknown := [path for path in values if path not in keys]:
+        raise unknown_key(schema, unknown[0])
+    config = ConfigDict()
+    for path, leaf in keys.items():
+        *sections, name = path.split(".")
+        parent = config
+        for section in sections:
+            if section not in parent:
+                parent[section] = ConfigDict()
+            parent = parent[section]
+        value = leaf.checked(values.get(path, leaf.default))
+        parent[name] = FieldReference(value, field_type=leaf.type)
+    return config
+
+
+def freeze(schema: type[Section], config: ConfigDict) -> Section:
+    """Checks every value, and returns the frozen dataclass that the rest of jgrpo reads."""
+
+    def build(kind: Any, values: ConfigDict) -> Any:
+        if not dataclasses.is_dataclass(kind):
+            return values
+        assert isinstance(kind, type)
+        return kind(**{f.name: build(f.type, values[f.name]) for f in dataclasses.fields(kind)})
+
+    return build(schema, to_config_dict(schema, flatten(config)))

@@ -1,0 +1,32 @@
+"""Named starting points."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jgrpo.config.keys import to_config_dict
+from jgrpo.config.schema import Config
+from jgrpo.errors import InputError
+
+_SUMS = "gym:chain_sum:min_terms=2,max_terms=2,min_digits=1,max_digits=2"
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "base": {},
+    "quickstart": {
+        "num_steps": 25,
+        "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "data.train": f"{_SUMS},size=2000",
+        "data.eval": f"{_SUMS},size=256",
+        "rollout.max_new_tokens": 16,
+        "reward.verifier": "gsm8k",
+        "optimizer.learning_rate": 2e-5,
+        "eval.every": 10,
+    },
+}
+
+
+def preset(name: str = "base") -> ConfigDict:
+    """A fresh `ConfigDict` with every key, set as the named preset has it."""
+    if name not in PRESETS:
+        raise InputError(f"unknown preset {name!r}; give {', '.join(PRESETS)} or a .py file")
+    return to_config_dict(Config, PRESETS[name])

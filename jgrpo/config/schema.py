@@ -1,0 +1,178 @@
+"""Every key of a run, with its default, its limits and its help."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jgrpo.config.keys import key
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str = key("", "A Hugging Face hub id, or a folder with config.json and safetensors.")
+    dtype: Literal["auto", "bfloat16", "float32"] = key(
+        "auto",
+        "Input type of matrix products; auto is bfloat16 where the hardware has it. "
+        "The weights are float32 either way.",
+    )
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train: str = key(
+        "",
+        "A JSONL file with prompt and answer, or a reasoning-gym task written as "
+        "gym:TASK or gym:TASK:option=value,option=value.",
+    )
+    eval: str = key("", "Held-out problems, given like data.train. Empty turns evaluation off.")
+    max_prompt_tokens: int = key(512, "Longer prompts are dropped and counted.", at_least=1)
+    system_prompt: str = key("", "A system message for the prompts that have none.")
+
+
+@dataclass(frozen=True)
+class RolloutConfig:
+    engine: Literal["native"] = key("native", "What samples the responses.")
+    prompts_per_step: int = key(8, "Prompts in one step.", at_least=1)
+    group_size: int = key(8, "Responses to each prompt.", at_least=2)
+    max_new_tokens: int = key(256, "The longest response, its EOS included.", at_least=1)
+    temperature: float = key(1.0, "Divides the logits, in sampler and trainer alike.", above=0)
+    top_p: float = key(1.0, "Keep the likeliest tokens up to this mass.", above=0, at_most=1)
+    top_k: int = key(0, "Keep this many of the likeliest tokens; 0 keeps all.", at_least=0)
+    stop: tuple = key((), "Strings that end a response, and stay in it. Repeat for several.")
+    slots: int = key(64, "Responses sampled at once. Sets the KV cache's size.", at_least=1)
+
+
+@dataclass(frozen=True)
+class StreamConfig:
+    filter_equal_rewards: bool = key(
+        True, "Leave out the groups whose rewards are all equal: their advantages are zero."
+    )
+
+
+@dataclass(frozen=True)
+class RewardConfig:
+    function: str = key(
+        "",
+        "file.py:name of f(prompts, completions, completion_ids, **columns), which returns a "
+        "number or None for each completion. Replaces the verifier.",
+    )
+    verifier: Literal["auto", "gsm8k", "exact_match", "reasoning_gym"] = key(
+        "auto",
+        "gsm8k compares the last number; exact_match, the normalised text; reasoning_gym asks "
+        "the task. auto picks reasoning_gym for a task, gsm8k for a file whose answers are all "
+        "numbers, and exact_match for any other.",
+    )
+    timeout: float = key(30.0, "Seconds allowed for scoring one group.", above=0)
+    max_score: float = key(1.0, "The value of reward.function that counts as solved.")
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    kind: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = key(
+        "dapo", "The method. It supplies the next four keys where they are unset."
+    )
+    clip_low: float | None = key(None, "Clip the ratio at 1 - clip_low.", at_least=0, at_most=1)
+    clip_high: float | None = key(None, "Clip the ratio at 1 + clip_high.", at_least=0)
+    denominator: Literal["token", "sequence", "constant"] | None = key(
+        None,
+        "Average over all tokens; within each response and then over responses; or over "
+        "responses x rollout.max_new_tokens.",
+    )
+    advantages: Literal["standard", "centered"] | None = key(
+        None, "Reward less the group's mean; standard also divides by the group's deviation."
+    )
+    kl_coef: float = key(
+        0.0, "Weight of the KL term against the initial model, loaded only above 0.", at_least=0
+    )
+    kl_estimator: Literal["k1", "k2", "k3", "ratio_k1"] = key(
+        "k3", "With d = log(policy / reference): d; d^2 / 2; exp(-d) - 1 + d; ratio x d."
+    )
+    importance_cap: float | None = key(
+        None, "Weigh each token by min(trainer's / sampler's probability, cap).", above=0
+    )
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    learning_rate: float = key(1e-6, "AdamW's peak learning rate.", at_least=0)
+    schedule: Literal["constant", "linear", "cosine"] = key(
+        "constant", "After the warm-up: stay, or fall to reach 0 after the last step."
+    )
+    warmup_steps: int = key(0, "Steps over which the rate rises to its peak.", at_least=0)
+    weight_decay: float = key(0.0, "Decoupled decay of the weight matrices.", at_least=0)
+    b1: float = key(0.9, "Decay of Adam's first moment.", at_least=0, below=1)
+    b2: float = key(0.999, "Decay of Adam's second moment.", at_least=0, below=1)
+    eps: float = key(1e-8, "Added to the root of Adam's second moment.", above=0)
+    max_grad_norm: float = key(1.0, "Clip the gradient to this norm; 0 does not.", at_least=0)
+
+
+@dataclass(frozen=True)
+class UpdateConfig:
+    minibatches: int = key(1, "Optimizer updates that a step's groups are dealt to.", at_least=1)
+    epochs: int = key(1, "Passes over a step's mini-batches.", at_least=1)
+    pack_length: int | None = key(
+        None,
+        "Tokens in a pack. Unset, it is chosen from the longest prompt and response.",
+        at_least=2,
+    )
+    microbatch_size: int = key(
+        1, "Packs on a device at once. Gradients accumulate over micro-batches.", at_least=1
+    )
+    logit_chunk: int = key(256, "Tokens of a pack whose logits are held at once.", at_least=1)
+    remat: bool = key(False, "Save memory by computing each layer again in the backward pass.")
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every: int = key(
+        50, "Steps between evaluations, besides the first and the last; 0 for none.", at_least=0
+    )
+    max_new_tokens: int | None = key(
+        None, "The longest greedy response. Unset, rollout.max_new_tokens.", at_least=1
+    )
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: int = key(50, "Steps between checkpoints, besides the last; 0 for none.", at_least=0)
+    keep: int = key(2, "How many of the newest checkpoints stay.", at_least=1)
+
+
+@dataclass(frozen=True)
+class TracesConfig:
+    enabled: bool = key(True, "Write every training response to traces/.")
+
+
+@dataclass(frozen=True)
+class ConsoleConfig:
+    samples: int = key(
+        2, "Responses shown at each evaluation; without one, every 10 steps.", at_least=0
+    )
+
+
+@dataclass(frozen=True)
+class ExportConfig:
+    dtype: Literal["float32", "bfloat16", "float16"] = key(
+        "float32", "Type of the weights written to export/ at the end."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    seed: int = key(0, "Seeds the prompt order and the sampling.", at_least=0, below=2**32)
+    num_steps: int | None = key(None, "The run's length in steps; 0 only evaluates.", at_least=0)
+    num_epochs: int | None = key(
+        None, "The run's length in passes over the data. With neither length set, 1.", at_least=1
+    )
+    model: ModelConfig
+    data: DataConfig
+    rollout: RolloutConfig
+    stream: StreamConfig
+    reward: RewardConfig
+    loss: LossConfig
+    optimizer: OptimizerConfig
+    update: UpdateConfig
+    eval: EvalConfig
+    checkpoint: CheckpointConfig
+    traces: TracesConfig
+    console: ConsoleConfig
+    export: ExportConfig

@@ -1,0 +1,67 @@
+"""Settings that contradict each other, or that others make pointless."""
+
+import operator
+
+from jgrpo.config.keys import keys_of
+from jgrpo.config.schema import Config
+from jgrpo.errors import InputError
+
+
+def validate(config: Config) -> None:
+    """Raises on the first contradiction."""
+    rollout, update = config.rollout, config.update
+    mistakes = [
+        (not config.model.name, "set --config.model.name, or try --config=quickstart"),
+        (not config.data.train, "set --config.data.train to a JSONL file or to gym:TASK"),
+        (
+            config.num_steps is not None and config.num_epochs is not None,
+            "num_steps and num_epochs are both set; choose one",
+        ),
+        (
+            config.num_steps == 0 and not config.data.eval,
+            "num_steps=0 only evaluates, but data.eval is empty",
+        ),
+        (
+            update.minibatches > rollout.prompts_per_step,
+            f"update.minibatches ({update.minibatches}) exceeds rollout.prompts_per_step "
+            f"({rollout.prompts_per_step}); each mini-batch needs a whole group",
+        ),
+        (
+            update.pack_length and update.pack_length < rollout.max_new_tokens,
+            f"update.pack_length ({update.pack_length}) cannot hold a response of "
+            f"rollout.max_new_tokens ({rollout.max_new_tokens})",
+        ),
+        (
+            rollout.top_k == 1,
+            "rollout.top_k=1 makes a group's responses equal, so nothing can be learnt",
+        ),
+        (
+            not all(isinstance(text, str) and text for text in rollout.stop),
+            f"rollout.stop must hold strings that are not empty, not {rollout.stop!r}",
+        ),
+    ]
+    for mistaken, message in mistakes:
+        if mistaken:
+            raise InputError(message)
+
+
+def idle_settings(config: Config) -> list[str]:
+    """A line for each key that differs from its default, yet has no effect on this run."""
+    conditions = [
+        (not config.loss.kl_coef, "loss.kl_coef is 0", ["loss.kl_estimator"]),
+        (
+            config.update.minibatches * config.update.epochs == 1,
+            "there is one update a step (see update.minibatches and update.epochs)",
+            ["loss.clip_low", "loss.clip_high"],
+        ),
+        (not config.data.eval, "data.eval is empty", ["eval.every", "eval.max_new_tokens"]),
+        (config.reward.function, "reward.function replaces it", ["reward.verifier"]),
+        (not config.reward.function, "reward.function is empty", ["reward.max_score"]),
+    ]
+    defaults = {leaf.path: leaf.default for leaf in keys_of(Config)}
+    return [
+        f"{path} has no effect, because {reason}"
+        for holds, reason, paths in conditions
+        for path in paths
+        if holds and operator.attrgetter(path)(config) != defaults[path]
+    ]

@@ -1,0 +1,1 @@
+"""From files and tasks to prompts, and from responses to packs."""

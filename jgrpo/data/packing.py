@@ -1,0 +1,120 @@
+"""Groups of responses, laid into rows of one length as `[prompt | response | response ...]`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, Float, Int
+
+
+class Sample(NamedTuple):
+    """A response to train on."""
+
+    tokens: Sequence[int]
+    logprobs: Sequence[float]  # The sampler's.
+    advantage: float
+
+    @property
+    def size(self) -> int:
+        """Places it needs. Its last token is a target but no input, and takes none."""
+        return len(self.tokens) - 1
+
+
+class Group(NamedTuple):
+    prompt: Sequence[int]
+    samples: Sequence[Sample]
+
+
+class Packs(NamedTuple):
+    """`B` packs: `T` tokens that the decoder reads, and up to `T` predictions to score."""
+
+    tokens: Int[ArrayLike, "B T"]
+    positions: Int[ArrayLike, "B T"]
+    visible_until: Int[ArrayLike, "B T"]
+
+    sources: Int[ArrayLike, "B T"]  # The index of the token whose hidden state predicts...
+    targets: Int[ArrayLike, "B T"]  # ...this token.
+    sequences: Int[ArrayLike, "B T"]  # The prediction's response within the pack, or -1.
+    advantages: Float[ArrayLike, "B T"]
+    sampler_logprobs: Float[ArrayLike, "B T"]
+
+
+def _places(group: Group) -> int:
+    """A bound on both the tokens and the predictions of a group, which share one limit."""
+    tokens = len(group.prompt) + sum(sample.size for sample in group.samples)
+    return max(tokens, sum(len(sample.tokens) for sample in group.samples))
+
+
+def _split(group: Group, room: int) -> tuple[Group, Group]:
+    """The responses that fit into `room` with the prompt, longest first; and the others."""
+    taken: list[Sample] = []
+    left: list[Sample] = []
+    for sample in sorted(group.samples, key=lambda s: -s.size):
+        fits = _places(Group(group.prompt, [*taken, sample])) <= room
+        (taken if fits else left).append(sample)
+    return Group(group.prompt, taken), Group(group.prompt, left)
+
+
+def _plan(groups: Sequence[Group], length: int) -> list[list[Group]]:
+    """Fills each pack with whole groups, largest first, and tops it up with part of another."""
+    waiting = [(_places(group), group) for group in groups if group.samples]
+    packs = []
+    while waiting:
+        pack, room, later = [], length, []
+        for size, group in sorted(waiting, key=lambda item: -item[0]):
+            if size <= room:
+                pack.append(group)
+                room -= size
+            else:
+                later.append((size, group))
+        for i, (_, group) in enumerate(later):
+            if len(group.prompt) > room:
+                continue
+            part, rest = _split(group, room)
+            if part.samples:
+                pack.append(part)
+                later[i] = _places(rest), rest
+                break
+        if not pack:
+            raise ValueError(f"a prompt and its response do not fit in a pack of {length} tokens")
+        packs.append(pack)
+        waiting = later
+    return packs
+
+
+def fill_pack(groups: Sequence[Group], length: int) -> Packs:
+    """One pack's arrays. Padding sees only itself, and predicts nothing."""
+    tokens, positions, sources, targets = np.zeros((4, length), np.int32)
+    advantages, logprobs = np.zeros((2, length), np.float32)
+    visible_until = np.arange(1, length + 1, dtype=np.int32)
+    sequences = np.full(length, -1, np.int32)
+    end = predicted = count = 0
+    for prompt, samples in groups:
+        shared = slice(end, end := end + len(prompt))
+        tokens[shared], positions[shared] = prompt, np.arange(len(prompt))
+        for sample in samples:
+            own = slice(end, end := end + sample.size)
+            tokens[own], visible_until[own] = sample.tokens[:-1], end
+            positions[own] = len(prompt) + np.arange(sample.size)
+
+            pairs = slice(predicted, predicted := predicted + len(sample.tokens))
+            sources[pairs] = [shared.stop - 1, *range(own.start, own.stop)]
+            targets[pairs], logprobs[pairs] = sample.tokens, sample.logprobs
+            advantages[pairs], sequences[pairs] = sample.advantage, count
+            count += 1
+        visible_until[shared] = end
+    return Packs(
+        tokens, positions, visible_until, sources, targets, sequences, advantages, logprobs
+    )
+
+
+def pack(groups: Sequence[Group], *, length: int, rows: int) -> list[Packs]:
+    """Micro-batches of `rows` packs that hold every response once. Empty packs fill the last."""
+    plans = _plan(groups, length)
+    plans += [[]] * (-len(plans) % rows)
+    filled = [fill_pack(plan, length) for plan in plans]
+    return [
+        jax.tree.map(lambda *arrays: np.stack(arrays), *filled[start : start + rows])
+        for start in range(0, len(filled), rows)
+    ]

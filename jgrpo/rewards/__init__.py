@@ -1,0 +1,5 @@
+"""Scoring responses."""
+
+from jgrpo.rewards.verifiers import verify
+
+__all__ = ["verify"]

@@ -1,0 +1,1 @@
+"""From prompts to scored groups, and their way onto the mesh."""

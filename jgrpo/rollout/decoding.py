@@ -1,0 +1,173 @@
+"""The native sampler's compiled programs, and the cache that they work on."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Sharding
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
+
+from jgrpo.models.decoder import Decoder, Params, attention_dtype, forward, output_head
+from jgrpo.ops.attention import KeyValues, shared_prompt_attention
+from jgrpo.ops.matmul import linear
+from jgrpo.ops.sampling import Distribution, sample
+
+# The most tokens that one call decodes. The host looks for stop strings between calls.
+BURST = 16
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """What a sampler draws, and the sizes that it is compiled for."""
+
+    distribution: Distribution
+    group_size: int
+    max_new_tokens: int
+    eos_ids: tuple[int, ...]
+    slots: int
+    max_prompt_tokens: int
+
+    @property
+    def prompt_rows(self) -> int:
+        """Room for twice the prompts that fill the slots, as a straggler keeps its prompt's."""
+        return min(self.slots, 2 * -(-self.slots // self.group_size))
+
+
+class Slots(NamedTuple):
+    """The `S` responses in progress. The host owns these; the device keeps only the cache."""
+
+    active: Bool[ArrayLike, "S"]
+    seat: Int[ArrayLike, "S"]  # Row in the prompt cache x group size + index in the group.
+    request_id: UInt32[ArrayLike, "S"]
+    token: Int[ArrayLike, "S"]  # The next input: at first, the prompt's last token.
+    generated: Int[ArrayLike, "S"]
+
+
+class Burst(NamedTuple):
+    """The tokens of one call, from each slot's `generated` before it to that after it."""
+
+    tokens: Int[Array, "S burst"]
+    logprobs: Float[Array, "S burst"]
+
+
+def empty_cache(model: Decoder, rows: int, length: int, sharding: Sharding) -> list[KeyValues]:
+    arch = model.architecture
+    shape = (rows, arch.key_heads, length, arch.head_size)
+    zeros = functools.partial(jnp.zeros, shape, attention_dtype(model.dtype), device=sharding)
+    return [KeyValues(zeros(), zeros()) for _ in range(arch.layers)]
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def prefill(
+    model: Decoder,
+    params: Params,
+    tokens: Int[ArrayLike, "1 T"],
+    positions: Int[ArrayLike, "1 T"],
+    visible_until: Int[ArrayLike, "1 T"],
+) -> list[KeyValues]:
+    """The keys and values of a pack of prompts."""
+    return forward(model, params, tokens, positions, visible_until)[1]
+
+
+@functools.partial(jax.jit, donate_argnames="prompts")
+def store_prompts(
+    prompts: list[KeyValues],
+    prefilled: list[KeyValues],
+    rows: Int[ArrayLike, "T"],
+    positions: Int[ArrayLike, "T"],
+) -> list[KeyValues]:
+    """Moves each prefilled token to its row of the prompt cache. Padding's row is out of range."""
+    return jax.tree.map(
+        lambda cache, new: cache.at[rows, :, positions].set(new[0].swapaxes(0, 1), mode="drop"),
+        prompts,
+        prefilled,
+    )
+
+
+def _next_logits(
+    model: Decoder,
+    sampling: Sampling,
+    params: Params,
+    prompts: list[KeyValues],
+    prompt_lengths: Int[Array, "P"],
+    responses: list[KeyValues],
+    slots: Slots,
+) -> tuple[Float[Array, "S V"], list[KeyValues]]:
+    """Feeds each slot's token to the decoder, and appends its keys and values."""
+    seats = jnp.where(slots.active, slots.seat, sampling.prompt_rows * sampling.group_size)
+    index = jnp.arange(sampling.slots)
+
+    def attend(queries: Array, new: KeyValues, caches: tuple) -> tuple[Array, KeyValues]:
+        shared, own = caches
+        own = jax.tree.map(
+            lambda cache, x: cache.at[index, :, slots.generated].set(x[:, :, 0], mode="drop"),
+            own,
+            new,
+        )
+        mixed = shared_prompt_attention(
+            queries[:, :, :, 0],
+            shared,
+            prompt_lengths,
+            own,
+            slots.generated + 1,
+            seats,
+            group_size=sampling.group_size,
+        )
+        return mixed[:, :, :, None], own
+
+    positions = prompt_lengths[slots.seat // sampling.group_size] + slots.generated
+    caches = list(zip(prompts, responses, strict=True))
+    hidden, responses = model.apply(
+        {"params": params}, slots.token[:, None], positions[:, None], attend, caches
+    )
+    return linear(hidden[:, 0], output_head(params), model.dtype), responses
+
+
+def _token_keys(key: Array, slots: Slots, group_size: int) -> Array:
+    """A key for each (request, sample, position), so that no draw depends on its slot."""
+
+    def one(*path: Array) -> Array:
+        return functools.reduce(jax.random.fold_in, path, key)
+
+    return jax.vmap(one)(slots.request_id, slots.seat % group_size, slots.generated)
+
+
+@functools.partial(jax.jit, static_argnames=("model", "sampling"), donate_argnames="responses")
+def decode(
+    model: Decoder,
+    sampling: Sampling,
+    params: Params,
+    key: Array,
+    prompts: list[KeyValues],
+    prompt_lengths: Int[ArrayLike, "P"],
+    responses: list[KeyValues],
+    slots: Slots,
+    min_active: Int[ArrayLike, ""],
+) -> tuple[list[KeyValues], Slots, Burst]:
+    """Samples up to `BURST` tokens, or until fewer than `min_active` slots are at work."""
+
+    def proceed(state: tuple) -> Array:
+        step, _, slots, _ = state
+        return (step < BURST) & (slots.active.sum() >= min_active)
+
+    def advance(state: tuple) -> tuple:
+        step, responses, slots, burst = state
+        logits, responses = _next_logits(
+            model, sampling, params, prompts, prompt_lengths, responses, slots
+        )
+        keys = _token_keys(key, slots, sampling.group_size)
+        tokens, logprobs = sample(keys, logits, distribution=sampling.distribution)
+        burst = Burst(
+            burst.tokens.at[:, step].set(tokens), burst.logprobs.at[:, step].set(logprobs)
+        )
+        generated = slots.generated + slots.active
+        ended = jnp.isin(tokens, jnp.asarray(sampling.eos_ids, jnp.int32))
+        active = slots.active & ~ended & (generated < sampling.max_new_tokens)
+        slots = slots._replace(active=active, token=tokens, generated=generated)
+        return step + 1, responses, slots, burst
+
+    shape = (sampling.slots, BURST)
+    burst = Burst(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
+    return jax.lax.while_loop(proceed, advance, (0, responses, slots, burst))[1:]

@@ -1,0 +1,100 @@
+"""The stream: prompts in, scored groups with their advantages out."""
+
+import itertools
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import grain
+import jax
+import numpy as np
+
+from jgrpo.data.packing import Group, Sample
+from jgrpo.data.problem import Problem
+from jgrpo.ops.advantages import group_advantages
+from jgrpo.rollout.engine import Engine, Request
+from jgrpo.rollout.scoring import ScoredGroup, Scorer, count_failures
+
+_advantages = jax.jit(group_advantages, static_argnames="kind")
+
+
+class Rollouts(NamedTuple):
+    """One step's responses."""
+
+    scored: list[ScoredGroup]  # Every group, before filtering.
+    advantages: list[list[float]]  # Of each group in `scored`.
+    groups: list[Group]  # What is left to train on.
+    metrics: dict[str, float]
+
+
+class Stream:
+    """Synchronous: a batch is sampled from the newest weights, and scored, when it is asked for."""
+
+    def __init__(
+        self,
+        prompts: grain.DatasetIterator[Problem],
+        engine: Engine,
+        scorer: Scorer,
+        *,
+        prompts_per_step: int,
+        advantages: Literal["standard", "centered"],
+        filter_equal_rewards: bool,
+    ) -> None:
+        self.engine = engine
+        self._prompts, self._scorer, self.drawn = prompts, scorer, 0
+        self._size, self._kind, self._filter = prompts_per_step, advantages, filter_equal_rewards
+
+    def get_state(self) -> dict[str, Any]:
+        return {"prompts": self._prompts.get_state(), "drawn": self.drawn}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._prompts.set_state(state["prompts"])
+        self.drawn = state["drawn"]
+
+    def next_batch(self) -> Rollouts:
+        started = time.perf_counter()
+        problems = list(itertools.islice(self._prompts, self._size))
+        requests = [Request(self.drawn + i, p.tokens) for i, p in enumerate(problems)]
+        self.drawn += len(problems)
+        responses = self.engine.generate(requests)
+        sampled = time.perf_counter()
+
+        scored = list(map(self._scorer.score, problems, responses))
+        advantages = [
+            _advantages(np.float32(group.rewards), kind=self._kind).tolist() for group in scored
+        ]
+        trainable = map(_trainable, scored, advantages)
+        groups = [
+            group
+            for group in trainable
+            if group.samples and (not self._filter or any(s.advantage for s in group.samples))
+        ]
+        metrics = _summarise(scored) | {
+            "groups/trained": len(groups),
+            "groups/filtered": len(scored) - len(groups),
+            "time/sample": sampled - started,
+            "time/score": time.perf_counter() - sampled,
+        }
+        return Rollouts(scored, advantages, groups, metrics)
+
+
+def _trainable(group: ScoredGroup, advantages: Sequence[float]) -> Group:
+    """The responses that have a reward."""
+    rows = zip(group.responses, group.rewards, advantages, strict=True)
+    samples = [Sample(r.tokens, r.logprobs, a) for r, reward, a in rows if not math.isnan(reward)]
+    return Group(group.problem.tokens, samples)
+
+
+def _summarise(groups: Sequence[ScoredGroup]) -> dict[str, float]:
+    responses = [response for group in groups for response in group.responses]
+    rewards = [reward for group in groups for reward in group.rewards if not math.isnan(reward)]
+    tokens = sum(len(response.tokens) for response in responses)
+    return {
+        "reward/mean": float(np.mean(rewards or math.nan)),
+        "reward/std": float(np.std(rewards or math.nan)),
+        **{f"reward/{name}": count for name, count in count_failures(groups).items()},
+        "tokens/generated": tokens,
+        "response/mean_length": tokens / len(responses),
+        "response/truncated": sum(r.finish_reason == "length" for r in responses) / len(responses),
+    }

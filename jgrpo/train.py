@@ -1,0 +1,29 @@
+"""`python -m jgrpo.train`: train a model with GRPO, or resume. `--help` explains every key."""
+
+import sys
+from collections.abc import Sequence
+
+from jgrpo.config.flags import parse_flags
+from jgrpo.errors import exit_on_input_error
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with exit_on_input_error():
+        config, workdir = parse_flags(sys.argv[1:] if argv is None else argv)
+
+        # Imported only now, so that help and mistakes in the flags come at once.
+        from jgrpo import runtime
+
+        runtime.configure_process()
+        from jgrpo.training import console, run
+
+        console.show_messages()
+        try:
+            run.train(config, workdir)
+        except KeyboardInterrupt:
+            print("interrupted; the same command resumes from the last checkpoint", file=sys.stderr)
+            raise SystemExit(130) from None
+
+
+if __name__ == "__main__":
+    main()

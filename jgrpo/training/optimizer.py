@@ -1,0 +1,50 @@
+"""The train state, and AdamW's step on it."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import optax
+from jaxtyping import ArrayLike, Float
+
+from jgrpo.config.schema import OptimizerConfig
+from jgrpo.models.decoder import Params
+
+
+class TrainState(NamedTuple):
+    params: Params
+    moments: optax.ScaleByAdamState
+
+
+def init_state(params: Params) -> TrainState:
+    return TrainState(params, optax.scale_by_adam().init(params))
+
+
+def learning_rate(config: OptimizerConfig, step: int, num_steps: int) -> float:
+    """The rate of a step, counted from 1. No step has a rate of zero."""
+    if step <= config.warmup_steps:
+        return config.learning_rate * step / config.warmup_steps
+    done = (step - 1 - config.warmup_steps) / (num_steps - config.warmup_steps)
+    factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return config.learning_rate * factors[config.schedule]
+
+
+@functools.partial(jax.jit, static_argnames="config", donate_argnames="state")
+def apply_gradient(
+    config: OptimizerConfig, state: TrainState, gradient: Params, rate: Float[ArrayLike, ""]
+) -> TrainState:
+    """One step of AdamW. Decay spares the norms' scales and the biases."""
+    matrices = jax.tree.map(lambda x: x.ndim > 1, state.params)
+    adamw = optax.chain(
+        optax.clip_by_global_norm(config.max_grad_norm or math.inf),
+        optax.scale_by_adam(config.b1, config.b2, config.eps),
+        optax.add_decayed_weights(config.weight_decay, matrices),
+        optax.scale(-rate),
+    )
+    # Only Adam's moments are kept, so checkpoints do not depend on the shape of this chain.
+    clipping, _, *others = adamw.init(state.params)
+    updates, (_, moments, *_) = adamw.update(
+        gradient, (clipping, state.moments, *others), state.params
+    )
+    return TrainState(optax.apply_updates(state.params, updates), moments)

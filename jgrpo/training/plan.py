@@ -1,0 +1,130 @@
+"""All that can be read, checked and sized before any weight is loaded."""
+
+import dataclasses
+import math
+from pathlib import Path
+
+from jgrpo.config.schema import Config
+from jgrpo.data.problem import Problem
+from jgrpo.data.prompts import read_problems, tokenize
+from jgrpo.errors import InputError
+from jgrpo.models.architecture import Architecture, read_architecture
+from jgrpo.models.hub import model_folder
+from jgrpo.models.tokenizer import Tokenizer
+from jgrpo.ops.sampling import Distribution
+from jgrpo.rollout.decoding import Sampling
+
+_MIN_PACK_LENGTH = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    folder: Path  # With the model's config and tokenizer.
+    architecture: Architecture
+    tokenizer: Tokenizer
+    train: list[Problem]
+    held_out: list[Problem]
+    sampling: Sampling
+    eval_sampling: Sampling | None
+    pack_length: int
+
+
+def make_plan(config: Config) -> Plan:
+    train, held_out = read_problems(config.data)
+    folder = model_folder(config.model.name)
+    architecture, tokenizer = read_architecture(folder), Tokenizer(folder)
+    train, held_out = (tokenize(p, tokenizer.encode_prompt, config.data) for p in (train, held_out))
+    rollout = config.rollout
+
+    def sampling_for(
+        problems: list[Problem], batch: int, group: int, new: int, distribution: Distribution
+    ) -> Sampling:
+        _check_fit(problems, new, architecture)
+        return Sampling(
+            distribution=distribution,
+            group_size=group,
+            max_new_tokens=new,
+            eos_ids=tokenizer.eos_ids,
+            slots=min(rollout.slots, batch * group),
+            max_prompt_tokens=_round_up(_longest(problems), 16),
+        )
+
+    distribution = Distribution(
+        temperature=rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k
+    )
+    sampling = sampling_for(
+        train, rollout.prompts_per_step, rollout.group_size, rollout.max_new_tokens, distribution
+    )
+    eval_sampling = None
+    if held_out:
+        new = config.eval.max_new_tokens or rollout.max_new_tokens
+        eval_sampling = sampling_for(held_out, len(held_out), 1, new, Distribution(temperature=0))
+
+    return Plan(
+        folder=folder,
+        architecture=architecture,
+        tokenizer=tokenizer,
+        train=train,
+        held_out=held_out,
+        sampling=sampling,
+        eval_sampling=eval_sampling,
+        pack_length=_pack_length(config, _longest(train)),
+    )
+
+
+def epochs_of(config: Config) -> int | None:
+    """The run's length in epochs, or None if it is given in steps."""
+    return None if config.num_steps is not None else config.num_epochs or 1
+
+
+def last_step(config: Config, problems: int, done: int, drawn: int) -> int:
+    """The step that ends a run which has drawn `drawn` prompts in `done` steps."""
+    last = config.num_steps or 0
+    if epochs := epochs_of(config):
+        left = epochs * problems - drawn
+        last = done + math.ceil(left / config.rollout.prompts_per_step) if left >= 0 else 0
+    if last < done:
+        raise InputError(f"the checkpoint of step {done} is beyond num_steps or num_epochs")
+    if config.optimizer.warmup_steps > last > 0:
+        raise InputError(f"optimizer.warmup_steps exceeds the run's {last} steps")
+    return last
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+def _longest(problems: list[Problem]) -> int:
+    return max(len(problem.tokens) for problem in problems)
+
+
+def _check_fit(problems: list[Problem], new_tokens: int, architecture: Architecture) -> None:
+    if _longest(problems) + new_tokens > architecture.context_length:
+        raise InputError(
+            f"a prompt of {_longest(problems)} tokens and {new_tokens} new ones exceed the "
+            f"model's context of {architecture.context_length}; lower max_new_tokens or "
+            "data.max_prompt_tokens"
+        )
+    for problem in problems:
+        if max(problem.tokens) >= architecture.vocab_size:
+            raise InputError(
+                f"{problem.origin}: token {max(problem.tokens)} is beyond the model's "
+                f"vocab_size ({architecture.vocab_size}); the tokenizer does not match the model"
+            )
+
+
+def _pack_length(config: Config, prompt: int) -> int:
+    """Attention costs more in long packs, and repeated prompts do in short ones."""
+    rollout = config.rollout
+    needed = prompt + rollout.max_new_tokens - 1
+    if config.update.pack_length is None:
+        # Long enough for a whole group, or else to keep the repeated prompt to a quarter.
+        group = prompt + rollout.group_size * rollout.max_new_tokens
+        wanted = max(needed, _MIN_PACK_LENGTH, min(group, 4 * prompt))
+        return _round_up(min(wanted, rollout.prompts_per_step * group), 128)
+    if config.update.pack_length < needed:
+        raise InputError(
+            f"update.pack_length ({config.update.pack_length}) cannot hold the longest prompt "
+            f"({prompt} tokens) with a full response; it must be at least {needed}"
+        )
+    return config.update.pack_length

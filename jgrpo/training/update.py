@@ -1,0 +1,114 @@
+"""One step's updates: groups are packed, fed to the mesh, and turned into optimizer steps."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import Mesh
+from jaxtyping import Array, Float
+
+from jgrpo import runtime
+from jgrpo.config.schema import OptimizerConfig, UpdateConfig
+from jgrpo.data.packing import Group, Packs, pack
+from jgrpo.models.decoder import Params
+from jgrpo.ops.losses import Objective, Totals
+from jgrpo.ops.sampling import Distribution
+from jgrpo.rollout.feed import Feed
+from jgrpo.training.gradient import Policy, accumulate, score
+from jgrpo.training.optimizer import TrainState, apply_gradient
+
+log = logging.getLogger(__name__)
+
+_norm = jax.jit(optax.tree.norm)
+
+
+class _Microbatch(NamedTuple):
+    packs: Packs
+    old: Float[Array, "B T"] | None
+    reference: Float[Array, "B T"] | None
+
+
+class _Minibatch(NamedTuple):
+    microbatches: list[_Microbatch]
+    totals: Totals
+
+
+class Updater:
+    """Holds the settings of the update and the frozen reference. The state passes through it."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        objective: Objective,
+        optimizer: OptimizerConfig,
+        config: UpdateConfig,
+        mesh: Mesh,
+        *,
+        pack_length: int,
+        reference: Params | None = None,
+    ) -> None:
+        self._policy, self._objective, self._optimizer = policy, objective, optimizer
+        self._config, self._pack_length, self._reference = config, pack_length, reference
+        self._rows = config.microbatch_size * runtime.replicas(mesh)
+        self._feed = Feed(mesh)
+        self._zeros_like = jax.jit(optax.tree.zeros_like, out_shardings=runtime.replicated(mesh))
+
+    def update(
+        self, state: TrainState, groups: Sequence[Group], rate: float, rng: np.random.Generator
+    ) -> tuple[TrainState, dict[str, float]]:
+        """Trains on a step's groups, and returns the means of its updates' metrics."""
+        if not groups:
+            idle = ["loss", "grad_norm", "updates/applied", "updates/skipped", "tokens/trained"]
+            return state, dict.fromkeys(idle, 0) | {"mismatch/mean_abs": 0}
+        count = min(self._config.minibatches, len(groups))
+        minibatches = [self._prepare(state.params, groups[i::count]) for i in range(count)]
+        results, skipped = [], 0
+        for _ in range(self._config.epochs):
+            for i in rng.permutation(count):
+                state, metrics, applied = self._step(state, minibatches[i], rate)
+                results.append(metrics)
+                skipped += not applied
+        return state, jax.tree.map(lambda *values: float(np.mean(values)), *results) | {
+            "updates/applied": len(results) - skipped,
+            "updates/skipped": skipped,
+            "tokens/trained": int(sum(minibatch.totals.tokens for minibatch in minibatches)),
+            "packs": self._rows * sum(len(minibatch.microbatches) for minibatch in minibatches),
+        }
+
+    def _prepare(self, params: Params, groups: Sequence[Group]) -> _Minibatch:
+        """Packs the groups, and computes the logprobs that stay fixed over their updates."""
+        temperature = self._policy.distribution.temperature
+        whole = dataclasses.replace(
+            self._policy, distribution=Distribution(temperature=temperature)
+        )
+        is_on_policy = self._config.minibatches * self._config.epochs == 1
+        microbatches = []
+        for packs in map(self._feed.put, pack(groups, length=self._pack_length, rows=self._rows)):
+            old = None if is_on_policy else score(self._policy, params, packs).logprobs
+            reference = score(whole, self._reference, packs).logprobs if self._reference else None
+            microbatches.append(_Microbatch(packs, old, reference))
+        lengths = [len(sample.tokens) for group in groups for sample in group.samples]
+        return _Minibatch(microbatches, Totals(float(sum(lengths)), float(len(lengths))))
+
+    def _step(
+        self, state: TrainState, minibatch: _Minibatch, rate: float
+    ) -> tuple[TrainState, dict[str, float], bool]:
+        gradient, shares = self._zeros_like(state.params), []
+        for microbatch in minibatch.microbatches:
+            gradient, share = accumulate(
+                self._policy, self._objective, state.params, gradient, *microbatch, minibatch.totals
+            )
+            # Waiting here keeps the next micro-batch from allocating its buffers too soon.
+            shares.append(jax.device_get(share))
+        metrics = jax.tree.map(lambda *values: float(sum(values)), *shares)
+        metrics["grad_norm"] = float(_norm(gradient))
+        if not (math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"])):
+            log.warning("skipped an update: loss %(loss)s, gradient norm %(grad_norm)s", metrics)
+            return state, metrics, False
+        state = apply_gradient(self._optimizer, state, gradient, rate)
+        return jax.block_until_ready(state), metrics, True
