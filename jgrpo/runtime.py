@@ -35,6 +35,11 @@ def compute_dtype(name: str) -> np.dtype:
     return jnp.dtype(name)
 
 
+def attention_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype of keys and values. On a CPU, attention's small products stay in float32."""
+    return jnp.dtype("float32") if jax.default_backend() == "cpu" else dtype
+
+
 def _has_bfloat16(device: jax.Device) -> bool:
     if device.platform == "cpu":
         info = Path("/proc/cpuinfo")

@@ -20,7 +20,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "rollout.max_new_tokens": 16,
         "reward.verifier": "gsm8k",
         "optimizer.learning_rate": 2e-5,
-        "eval.every": 10,
+        "eval.every": 5,
     },
 }
 

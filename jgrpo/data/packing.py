@@ -1,6 +1,7 @@
 """Groups of responses, laid into rows of one length as `[prompt | response | response ...]`."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -83,7 +84,7 @@ def _plan(groups: Sequence[Group], length: int) -> list[list[Group]]:
     return packs
 
 
-def fill_pack(groups: Sequence[Group], length: int) -> Packs:
+def _fill(groups: Sequence[Group], length: int) -> Packs:
     """One pack's arrays. Padding sees only itself, and predicts nothing."""
     tokens, positions, sources, targets = np.zeros((4, length), np.int32)
     advantages, logprobs = np.zeros((2, length), np.float32)
@@ -113,8 +114,32 @@ def pack(groups: Sequence[Group], *, length: int, rows: int) -> list[Packs]:
     """Micro-batches of `rows` packs that hold every response once. Empty packs fill the last."""
     plans = _plan(groups, length)
     plans += [[]] * (-len(plans) % rows)
-    filled = [fill_pack(plan, length) for plan in plans]
+    filled = [_fill(plan, length) for plan in plans]
     return [
         jax.tree.map(lambda *arrays: np.stack(arrays), *filled[start : start + rows])
         for start in range(0, len(filled), rows)
     ]
+
+
+def pack_prompts(
+    prompts: Iterable[Sequence[int]], *, length: int
+) -> tuple[Packs, list[Int[np.ndarray, "_"]]]:
+    """A pack for prefilling the first few prompts, which holds their common start only once.
+
+    Returns:
+      The pack, and for each prompt in it the places of its tokens. A prompt's last token is left
+      out: it is each response's first input.
+    """
+    taken: list[Sequence[int]] = []
+    common: Sequence[int] = ()
+    for prompt in prompts:
+        pairs = zip(common if taken else prompt, prompt[:-1], strict=False)
+        shorter = [a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
+        if sum(map(len, [*taken, prompt])) - len(taken) * len(shorter) > length:
+            break
+        taken, common = [*taken, prompt], shorter
+
+    tails = [Sample(p[len(common) :], [0.0] * (len(p) - len(common)), 0.0) for p in taken]
+    ends = len(common) + np.cumsum([tail.size for tail in tails])
+    places = [np.r_[: len(common), end - t.size : end] for t, end in zip(tails, ends, strict=True)]
+    return jax.tree.map(lambda x: x[None], _fill([Group(common, tails)], length)), places

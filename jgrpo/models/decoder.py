@@ -13,10 +13,10 @@ from jaxtyping import Array, Float, Int
 from jgrpo.models.architecture import Architecture
 from jgrpo.ops.attention import KeyValues, pack_attention
 from jgrpo.ops.matmul import linear
+from jgrpo.ops.rope import Rotation, rotate, rotation_at
 
 Params: TypeAlias = dict[str, Any]
 Hidden: TypeAlias = Float[Array, "B T hidden"]
-Rotation: TypeAlias = tuple[Float[Array, "B T half"], Float[Array, "B T half"]]
 # Takes a layer's queries [B, K, R, T, D], its new keys and values, and its part of the context.
 # Returns the attention's output and whatever the caller wants back from that layer.
 Attend: TypeAlias = Callable[[Array, KeyValues, Any], tuple[Array, Any]]
@@ -56,20 +56,10 @@ class Table(nn.Module):
         return self.param("weight", nn.initializers.normal(0.02), shape)
 
 
-def _rotate(x: Float[Array, "B T H D"], rotation: Rotation) -> Float[Array, "B T H D"]:
-    cos, sin = (part[:, :, None] for part in rotation)
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-
-
-def attention_dtype(dtype: DTypeLike) -> DTypeLike:
-    """The dtype of keys and values. The CPU gains nothing from bfloat16 in small products."""
-    return jnp.float32 if jax.default_backend() == "cpu" else dtype
-
-
 class Attention(nn.Module):
     architecture: Architecture
     dtype: DTypeLike
+    attention_dtype: DTypeLike
     attend: Attend
 
     @nn.compact
@@ -85,12 +75,10 @@ class Attention(nn.Module):
         if arch.qk_norm:
             queries = RMSNorm(arch.norm_epsilon, name="q_norm")(queries)
             keys = RMSNorm(arch.norm_epsilon, name="k_norm")(keys)
-        queries = _rotate(queries, rotation).swapaxes(1, 2)
+        queries = rotate(queries, rotation).swapaxes(1, 2)
         queries = queries.reshape(rows, arch.key_heads, -1, length, arch.head_size)
-        memory = KeyValues(_rotate(keys, rotation), values)
-        memory = jax.tree.map(
-            lambda y: y.swapaxes(1, 2).astype(attention_dtype(self.dtype)), memory
-        )
+        memory = KeyValues(rotate(keys, rotation), values)
+        memory = jax.tree.map(lambda y: y.swapaxes(1, 2).astype(self.attention_dtype), memory)
 
         mixed, kept = self.attend(queries, memory, context)
         mixed = mixed.transpose(0, 3, 1, 2, 4).reshape(rows, length, -1)
@@ -113,12 +101,13 @@ class MLP(nn.Module):
 class Block(nn.Module):
     architecture: Architecture
     dtype: DTypeLike
+    attention_dtype: DTypeLike
     attend: Attend
 
     @nn.compact
     def __call__(self, x: Hidden, rotation: Rotation, context: Any) -> tuple[Hidden, Any]:
         arch = self.architecture
-        attention = Attention(arch, self.dtype, self.attend, name="self_attn")
+        attention = Attention(arch, self.dtype, self.attention_dtype, self.attend, name="self_attn")
         mlp = MLP(arch, self.dtype, name="mlp")
         norm = functools.partial(RMSNorm, arch.norm_epsilon)
         update, kept = attention(norm(name="input_layernorm")(x), rotation, context)
@@ -137,6 +126,7 @@ class Decoder(nn.Module):
 
     architecture: Architecture
     dtype: DTypeLike = jnp.float32
+    attention_dtype: DTypeLike = jnp.float32  # Also that of the KV cache.
     remat: bool = False
 
     @nn.compact
@@ -149,16 +139,22 @@ class Decoder(nn.Module):
     ) -> tuple[Hidden, list[Any]]:
         """Runs the layers, giving `attend` each layer's context, and collects what it keeps."""
         arch = self.architecture
-        angles = positions[..., None] * jnp.asarray(arch.rope_frequencies, jnp.float32)
-        rotation = jnp.cos(angles), jnp.sin(angles)
+        rotation = rotation_at(positions, frequencies=arch.rope_frequencies)
         x = Table(arch, name="embed_tokens")()[tokens].astype(jnp.float32)
         if not arch.tied:
             Table(arch, name="lm_head")()
 
-        kept = []
-        block = nn.remat(Block) if self.remat else Block
+        # The layers are unrolled, since a scan copies each one's weights out of their stack, but
+        # they share one jitted function, so that only the first is traced.
+        block = Block(arch, self.dtype, self.attention_dtype, attend, parent=None)
+        run = jax.jit(jax.checkpoint(block.apply) if self.remat else block.apply)
+        init, kept = jax.jit(block.init), []
         for i, context in enumerate(contexts):
-            x, result = block(arch, self.dtype, attend, name=f"layers.{i}")(x, rotation, context)
+            name = f"layers.{i}"
+            if self.is_initializing():
+                fresh = init(self.make_rng("params"), x, rotation, context)
+                self.put_variable("params", name, fresh["params"])
+            x, result = run({"params": self.get_variable("params", name)}, x, rotation, context)
             kept.append(result)
         return RMSNorm(arch.norm_epsilon, name="norm")(x), kept
 

@@ -1,11 +1,14 @@
 """The matrix product of every linear layer: narrow inputs, a float32 result, in both passes."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
+
+_FEW_ROWS = 64  # As in decoding.
 
 
 def product(subscripts: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
@@ -30,7 +33,18 @@ def linear(
     Autodiff would multiply a float32 cotangent by a narrow operand, which leaves the hardware's
     fast path, and would round the weight's gradient to `dtype`. This does neither.
     """
-    return product("...i,oi->...o", x, weight, dtype)
+
+    def plain(x: Array, weight: Array) -> Array:
+        return product("...i,oi->...o", x, weight, dtype)
+
+    def weight_first(x: Array, weight: Array) -> Array:
+        # The CPU's kernel first copies its right operand, so that had better be the small one.
+        transposed = product("oi,...i->o...", weight, x, dtype)
+        return jnp.moveaxis(jax.lax.optimization_barrier(transposed), 0, -1)
+
+    if math.prod(x.shape[:-1]) > _FEW_ROWS or jnp.dtype(dtype) != jnp.float32:
+        return plain(x, weight)
+    return jax.lax.platform_dependent(x, weight, cpu=weight_first, default=plain)
 
 
 def _forward(x: Array, weight: Array, dtype: DTypeLike) -> tuple[Array, tuple[Array, ...]]:

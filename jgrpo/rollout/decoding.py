@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.sharding import Sharding
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
-from jgrpo.models.decoder import Decoder, Params, attention_dtype, forward, output_head
+from jgrpo.data.packing import Packs
+from jgrpo.models.decoder import Decoder, Params, forward, output_head
 from jgrpo.ops.attention import KeyValues, shared_prompt_attention
 from jgrpo.ops.matmul import linear
 from jgrpo.ops.sampling import Distribution, sample
@@ -55,35 +56,26 @@ class Burst(NamedTuple):
 def empty_cache(model: Decoder, rows: int, length: int, sharding: Sharding) -> list[KeyValues]:
     arch = model.architecture
     shape = (rows, arch.key_heads, length, arch.head_size)
-    zeros = functools.partial(jnp.zeros, shape, attention_dtype(model.dtype), device=sharding)
+    zeros = functools.partial(jnp.zeros, shape, model.attention_dtype, device=sharding)
     return [KeyValues(zeros(), zeros()) for _ in range(arch.layers)]
 
 
-@functools.partial(jax.jit, static_argnames="model")
+@functools.partial(jax.jit, static_argnames="model", donate_argnames="prompts")
 def prefill(
     model: Decoder,
     params: Params,
-    tokens: Int[ArrayLike, "1 T"],
-    positions: Int[ArrayLike, "1 T"],
-    visible_until: Int[ArrayLike, "1 T"],
-) -> list[KeyValues]:
-    """The keys and values of a pack of prompts."""
-    return forward(model, params, tokens, positions, visible_until)[1]
-
-
-@functools.partial(jax.jit, donate_argnames="prompts")
-def store_prompts(
     prompts: list[KeyValues],
-    prefilled: list[KeyValues],
-    rows: Int[ArrayLike, "T"],
-    positions: Int[ArrayLike, "T"],
+    pack: Packs,
+    sources: Int[ArrayLike, "P L"],
 ) -> list[KeyValues]:
-    """Moves each prefilled token to its row of the prompt cache. Padding's row is out of range."""
-    return jax.tree.map(
-        lambda cache, new: cache.at[rows, :, positions].set(new[0].swapaxes(0, 1), mode="drop"),
-        prompts,
-        prefilled,
-    )
+    """Runs one pack, and gives each place in the prompt cache its token `sources`, unless -1."""
+
+    def store(cache: Float[Array, "P K L D"], new: Float[Array, "1 K T D"]) -> Array:
+        gathered = new[0].take(sources, axis=1, mode="clip").swapaxes(0, 1)
+        return jnp.where(jnp.asarray(sources)[:, None, :, None] >= 0, gathered, cache)
+
+    _, prefilled = forward(model, params, pack.tokens, pack.positions, pack.visible_until)
+    return jax.tree.map(store, prompts, prefilled)
 
 
 def _next_logits(

@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import Literal
 
@@ -10,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jgrpo import runtime
-from jgrpo.data.packing import Group, fill_pack
+from jgrpo.data.packing import pack_prompts
 from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.tokenizer import Tokenizer
 from jgrpo.models.weights import narrow_params
@@ -112,26 +113,22 @@ class _Batch:
 
     def _prefill(self) -> None:
         """Caches as many waiting prompts as fit in one pack and in the free rows."""
-        sampling = self._sampling
+        sampling, size = self._sampling, self._sampling.group_size
+        free = [row for row in range(sampling.prompt_rows) if not self._unfinished[row]]
+        if not free or not self._waiting:
+            return
+        waiting = (self._requests[i].prompt for i in itertools.islice(self._waiting, len(free)))
         length = max(_MIN_PREFILL_TOKENS, sampling.max_prompt_tokens)
-        rows, prompts, used = np.full(length, sampling.prompt_rows, np.int32), [], 0
-        for row in range(sampling.prompt_rows):
-            if not self._waiting or self._unfinished[row]:
-                continue
-            # The last token is each response's first input, which gives its first logits.
-            prompt = self._requests[self._waiting[0]].prompt[:-1]
-            if used + len(prompt) > length:
-                break
-            rows[used : (used := used + len(prompt))] = row
-            prompts.append(Group(prompt, []))
-            self._request_in[row], self._prompt_lengths[row] = self._waiting.popleft(), len(prompt)
-            self._unfinished[row] = sampling.group_size
-            self._ready += range(row * sampling.group_size, (row + 1) * sampling.group_size)
-        if used:
-            pack = fill_pack(prompts, length)
-            inputs = (x[None] for x in (pack.tokens, pack.positions, pack.visible_until))
-            prefilled = decoding.prefill(self._engine.model, self._params, *inputs)
-            self._prompts = decoding.store_prompts(self._prompts, prefilled, rows, pack.positions)
+        pack, places = pack_prompts(waiting, length=length)
+        sources = np.full((sampling.prompt_rows, sampling.max_prompt_tokens), -1, np.int32)
+        for row, indices in zip(free, places, strict=False):
+            sources[row, : len(indices)] = indices
+            self._request_in[row], self._prompt_lengths[row] = self._waiting.popleft(), len(indices)
+            self._unfinished[row] = size
+            self._ready += range(row * size, (row + 1) * size)
+        self._prompts = decoding.prefill(
+            self._engine.model, self._params, self._prompts, pack, sources
+        )
 
     def decode(self) -> None:
         """Samples a burst, which ends at the first free slot if anything waits for one."""

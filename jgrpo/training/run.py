@@ -51,7 +51,9 @@ class _Run:
     ) -> None:
         self.config, self.plan, self.mesh, self.resources = config, plan, mesh, resources
         dtype = runtime.compute_dtype(config.model.dtype)
-        self.model = Decoder(plan.architecture, dtype, config.update.remat)
+        self.model = Decoder(
+            plan.architecture, dtype, runtime.attention_dtype(dtype), config.update.remat
+        )
         log.info(
             "model: %s, in %s on %s", config.model.name, dtype, mesh.devices.flat[0].device_kind
         )

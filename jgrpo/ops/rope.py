@@ -1,0 +1,29 @@
+"""Rotary position embeddings, which turn each pair `(x[i], x[i + D/2])` of a head."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jgrpo.ops.matmul import product
+
+
+class Rotation(NamedTuple):
+    cos: Float[Array, "B T D"]
+    sin: Float[Array, "B T D"]  # Negated in the first half.
+
+
+def rotation_at(positions: Int[Array, "B T"], *, frequencies: tuple[float, ...]) -> Rotation:
+    angles = positions[..., None] * jnp.asarray(frequencies, jnp.float32)
+    eye = jnp.eye(len(frequencies))
+    # Products lay the halves side by side. After a concatenation, XLA's CPU back end would fuse
+    # the sines into every layer, and work them out again for every head.
+    return Rotation(
+        product("bth,hd->btd", jnp.cos(angles), jnp.hstack([eye, eye]), jnp.float32),
+        product("bth,hd->btd", jnp.sin(angles), jnp.hstack([-eye, eye]), jnp.float32),
+    )
+
+
+def rotate(x: Float[Array, "B T H D"], rotation: Rotation) -> Float[Array, "B T H D"]:
+    swapped = jnp.flip(x.reshape(*x.shape[:-1], 2, -1), axis=-2).reshape(x.shape)
+    return x * rotation.cos[:, :, None] + swapped * rotation.sin[:, :, None]
