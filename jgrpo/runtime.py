@@ -1,14 +1,14 @@
 """Settings of the process and of its hardware."""
 
-import ctypes
 import os
-import platform
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jgrpo import heap
 
 _BATCH_AXES = ("data", "fsdp")
 
@@ -20,12 +20,7 @@ def configure_process() -> None:
     if jax.config.jax_compilation_cache_dir is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jgrpo" / "jax"
         jax.config.update("jax_compilation_cache_dir", str(cache))
-    if platform.libc_ver()[0] == "glibc":
-        # XLA's CPU back end allocates its buffers anew in each call. Keeping freed memory in one
-        # heap spares the kernel from zeroing those pages every time.
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in [(trim_threshold, -1), (mmap_max, 0), (arena_max, 1)]:
-            ctypes.CDLL(None).mallopt(option, value)
+    heap.keep_freed_memory()
 
 
 def compute_dtype(name: str) -> np.dtype:

@@ -72,10 +72,11 @@ def _override(settings: ConfigDict, arguments: Sequence[str]) -> None:
     argv = ["jgrpo"]
     for argument in arguments:
         flag, equals, value = argument.partition("=")
-        path = flag.lstrip("-").removeprefix("no").removeprefix("config.")
-        if flag.startswith("--") and "config." not in flag:
-            raise InputError(f"unknown flag {flag}; keys are set as --config.KEY=VALUE")
-        if flag.startswith("--") and path not in known:
+        _, is_key, path = flag.partition("config.") if flag.startswith("-") else ("", "", "")
+        if flag.startswith("--") and not is_key:
+            example = flag[2:] if flag[2:] in known else "KEY"
+            raise InputError(f"unknown flag {flag}; keys are set as --config.{example}=VALUE")
+        if is_key and path not in known:
             raise unknown_key(Config, path)
         if path in ("num_steps", "num_epochs"):  # A length in a flag replaces the preset's.
             settings.num_steps = settings.num_epochs = None

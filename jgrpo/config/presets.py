@@ -8,19 +8,22 @@ from jgrpo.config.keys import to_config_dict
 from jgrpo.config.schema import Config
 from jgrpo.errors import InputError
 
-_SUMS = "gym:chain_sum:min_terms=2,max_terms=2,min_digits=1,max_digits=2"
+_SUMS = "gym:chain_sum:min_terms=2,max_terms=2,max_digits=2"
 
 PRESETS: dict[str, dict[str, Any]] = {
     "base": {},
     "quickstart": {
-        "num_steps": 25,
+        "num_steps": 12,
         "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "data.train": f"{_SUMS},size=2000",
-        "data.eval": f"{_SUMS},size=256",
-        "rollout.max_new_tokens": 16,
+        # One-digit problems can be guessed, so training on them rewards a bare guess.
+        "data.train": f"{_SUMS},min_digits=2,size=2000",
+        "data.eval": f"{_SUMS},min_digits=1,size=256",
+        "rollout.prompts_per_step": 16,
+        "rollout.max_new_tokens": 20,
         "reward.verifier": "gsm8k",
         "optimizer.learning_rate": 2e-5,
-        "eval.every": 5,
+        "optimizer.schedule": "linear",
+        "eval.every": 4,
     },
 }
 

@@ -106,7 +106,7 @@ class OptimizerConfig:
 
 
 @dataclass(frozen=True)
-class UpdateConfig:
+class TrainerConfig:
     minibatches: int = key(1, "Optimizer updates that a step's groups are dealt to.", at_least=1)
     epochs: int = key(1, "Passes over a step's mini-batches.", at_least=1)
     pack_length: int | None = key(
@@ -170,7 +170,7 @@ class Config:
     reward: RewardConfig
     loss: LossConfig
     optimizer: OptimizerConfig
-    update: UpdateConfig
+    trainer: TrainerConfig
     eval: EvalConfig
     checkpoint: CheckpointConfig
     traces: TracesConfig

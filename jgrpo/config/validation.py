@@ -9,7 +9,7 @@ from jgrpo.errors import InputError
 
 def validate(config: Config) -> None:
     """Raises on the first contradiction."""
-    rollout, update = config.rollout, config.update
+    rollout, trainer = config.rollout, config.trainer
     mistakes = [
         (not config.model.name, "set --config.model.name, or try --config=quickstart"),
         (not config.data.train, "set --config.data.train to a JSONL file or to gym:TASK"),
@@ -22,13 +22,13 @@ def validate(config: Config) -> None:
             "num_steps=0 only evaluates, but data.eval is empty",
         ),
         (
-            update.minibatches > rollout.prompts_per_step,
-            f"update.minibatches ({update.minibatches}) exceeds rollout.prompts_per_step "
+            trainer.minibatches > rollout.prompts_per_step,
+            f"trainer.minibatches ({trainer.minibatches}) exceeds rollout.prompts_per_step "
             f"({rollout.prompts_per_step}); each mini-batch needs a whole group",
         ),
         (
-            update.pack_length and update.pack_length < rollout.max_new_tokens,
-            f"update.pack_length ({update.pack_length}) cannot hold a response of "
+            trainer.pack_length and trainer.pack_length < rollout.max_new_tokens,
+            f"trainer.pack_length ({trainer.pack_length}) cannot hold a response of "
             f"rollout.max_new_tokens ({rollout.max_new_tokens})",
         ),
         (
@@ -50,8 +50,8 @@ def idle_settings(config: Config) -> list[str]:
     conditions = [
         (not config.loss.kl_coef, "loss.kl_coef is 0", ["loss.kl_estimator"]),
         (
-            config.update.minibatches * config.update.epochs == 1,
-            "there is one update a step (see update.minibatches and update.epochs)",
+            config.trainer.minibatches * config.trainer.epochs == 1,
+            "there is one update a step (see trainer.minibatches and trainer.epochs)",
             ["loss.clip_low", "loss.clip_high"],
         ),
         (not config.data.eval, "data.eval is empty", ["eval.every", "eval.max_new_tokens"]),

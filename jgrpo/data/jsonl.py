@@ -2,11 +2,14 @@
 
 import codecs
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from jgrpo.data.problem import Problem
 from jgrpo.errors import InputError
+
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def read_jsonl(path: Path) -> list[Problem]:
@@ -48,6 +51,8 @@ def _parse(line: str, origin: str) -> Problem:
         raise InputError(f"{origin}: expected one JSON object on each line: {cause}") from error
     if not isinstance(row, dict):
         raise InputError(f"{origin}: expected a JSON object, not a {type(row).__name__}")
+    if _SURROGATE.search(json.dumps(row, ensure_ascii=False)):
+        raise InputError(f"{origin}: a \\u escape is half of a surrogate pair, which is not text")
     if "prompt" not in row:
         raise InputError(f"{origin}: there is no 'prompt' among {list(row)}")
     prompt = row.pop("prompt")

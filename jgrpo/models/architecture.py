@@ -61,6 +61,9 @@ def read_architecture(folder: Path) -> Architecture:
     if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
         raise InputError(f"{path}: use_sliding_window (sliding_attention) is not supported")
 
+    if config.num_attention_heads % config.num_key_value_heads:
+        raise InputError(f"{path}: num_key_value_heads must divide num_attention_heads")
+
     head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
     attention_bias = family != "qwen2" and config.attention_bias
     return Architecture(

@@ -1,12 +1,19 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
+from tqdm import tqdm
 
 from jgrpo.errors import InputError
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
 
 
 def model_folder(name: str, *, weights: bool = False) -> Path:
@@ -16,7 +23,10 @@ def model_folder(name: str, *, weights: bool = False) -> Path:
         return folder
     patterns = [*_TEXT_FILES, "model*.safetensors"] if weights else _TEXT_FILES
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        bar = None if weights else _NoBar
+        return Path(
+            huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=bar)
+        )
     except Exception as error:  # Its failures have no common base: ids, HTTP, network, disk.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(

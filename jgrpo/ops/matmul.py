@@ -51,16 +51,20 @@ def _forward(x: Array, weight: Array, dtype: DTypeLike) -> tuple[Array, tuple[Ar
     return linear(x, weight, dtype), (x.astype(dtype), weight, jnp.zeros((), x.dtype))
 
 
+def _laid_out(x: Array) -> Array:
+    """Makes a transpose happen in memory, as the CPU's bfloat16 kernel needs for its left operand.
+
+    A flat array has only one layout, and the barrier keeps the two reshapes from cancelling.
+    """
+    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+
 def _backward(dtype: DTypeLike, saved: tuple[Array, ...], cotangent: Array) -> tuple[Array, Array]:
     x, weight, like_x = saved
     cotangent = cotangent.astype(dtype)
     transposed = cotangent.reshape(-1, weight.shape[0]).T
     if jnp.dtype(dtype) != jnp.float32:
-        # The CPU's bfloat16 kernel takes no transposed left operand, so the transpose must
-        # happen in memory and not be folded into the product.
-        transposed = jax.lax.platform_dependent(
-            transposed, cpu=jax.lax.optimization_barrier, default=lambda same: same
-        )
+        transposed = jax.lax.platform_dependent(transposed, cpu=_laid_out, default=lambda x: x)
     d_x = product("...o,oi->...i", cotangent, weight, dtype)
     d_weight = product("on,ni->oi", transposed, x.reshape(-1, weight.shape[1]), dtype)
     return d_x.astype(like_x.dtype), d_weight.astype(weight.dtype)

@@ -39,10 +39,16 @@ class Worker:
             self._executor = loky.ProcessPoolExecutor(
                 max_workers=1, initializer=_follow, initargs=(os.getpid(),)
             )
-            self._executor.submit(self._warm_up).result()
+            try:
+                self.call(self._warm_up, timeout=None)
+            except BaseException:
+                self.close()
+                raise
         return self._executor
 
-    def call(self, function: Callable[..., Result], *arguments: Any, timeout: float) -> Result:
+    def call(
+        self, function: Callable[..., Result], *arguments: Any, timeout: float | None
+    ) -> Result:
         """Raises `TimeoutError` after `timeout` seconds, and `RewardError` if the process dies."""
         try:
             return self.start().submit(function, *arguments).result(timeout)

@@ -79,9 +79,8 @@ class Scorer:
         self._worker = Worker(warm_up)
         try:
             self._worker.start()
-        except BaseException:
-            self.close()
-            raise
+        except RewardError as error:
+            raise InputError(f"cannot load {self.name}: {error}") from error
 
     def score(self, problem: Problem, responses: Sequence[Response]) -> ScoredGroup:
         try:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,8 +39,7 @@ def score(policy: Policy, params: Params, packs: Packs) -> TokenScores:
     )
 
 
-@functools.partial(jax.jit, static_argnames=("policy", "objective"), donate_argnames="gradient")
-def accumulate(
+def _accumulate(
     policy: Policy,
     objective: Objective,
     params: Params,
@@ -70,3 +70,17 @@ def accumulate(
 
     share, metrics = jax.grad(loss_of, has_aux=True)(params)
     return jax.tree.map(jnp.add, gradient, share), metrics
+
+
+@functools.cache
+def accumulator(policy: Policy, objective: Objective, platform: str = "cpu") -> jax.stages.Wrapped:
+    """`_accumulate` for these settings, jitted, with the gradient's buffers donated."""
+    options = {}
+    if policy.model.remat and platform == "cpu":
+        # The CPU's usual schedule recomputes every layer as early as it can, which saves nothing.
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+
+    def accumulate(params: Params, gradient: Params, *batch: Any) -> tuple[Params, dict]:
+        return _accumulate(policy, objective, params, gradient, *batch)
+
+    return jax.jit(accumulate, donate_argnames="gradient", compiler_options=options)

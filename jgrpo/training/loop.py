@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jgrpo import heap
 from jgrpo.config.schema import Config
 from jgrpo.rollout.stream import Rollouts, Stream
 from jgrpo.training.checkpoints import Checkpoints
@@ -58,6 +59,7 @@ class Loop:
         rate = learning_rate(self.config.optimizer, step, self.num_steps)
         rng = np.random.default_rng([self.config.seed, step])
         state, metrics = self.updater.update(state, rollouts.groups, rate, rng)
+        heap.trim_if_grown()
         ended = time.perf_counter()
         times = {"time/update": ended - sampled, "time/step": ended - started}
         return state, rollouts.metrics | metrics | times | {"learning_rate": rate}

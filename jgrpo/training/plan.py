@@ -117,14 +117,14 @@ def _pack_length(config: Config, prompt: int) -> int:
     """Attention costs more in long packs, and repeated prompts do in short ones."""
     rollout = config.rollout
     needed = prompt + rollout.max_new_tokens - 1
-    if config.update.pack_length is None:
+    if config.trainer.pack_length is None:
         # Long enough for a whole group, or else to keep the repeated prompt to a quarter.
         group = prompt + rollout.group_size * rollout.max_new_tokens
         wanted = max(needed, _MIN_PACK_LENGTH, min(group, 4 * prompt))
         return _round_up(min(wanted, rollout.prompts_per_step * group), 128)
-    if config.update.pack_length < needed:
+    if config.trainer.pack_length < needed:
         raise InputError(
-            f"update.pack_length ({config.update.pack_length}) cannot hold the longest prompt "
+            f"trainer.pack_length ({config.trainer.pack_length}) cannot hold the longest prompt "
             f"({prompt} tokens) with a full response; it must be at least {needed}"
         )
-    return config.update.pack_length
+    return config.trainer.pack_length

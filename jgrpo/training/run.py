@@ -52,7 +52,7 @@ class _Run:
         self.config, self.plan, self.mesh, self.resources = config, plan, mesh, resources
         dtype = runtime.compute_dtype(config.model.dtype)
         self.model = Decoder(
-            plan.architecture, dtype, runtime.attention_dtype(dtype), config.update.remat
+            plan.architecture, dtype, runtime.attention_dtype(dtype), config.trainer.remat
         )
         log.info(
             "model: %s, in %s on %s", config.model.name, dtype, mesh.devices.flat[0].device_kind
@@ -132,10 +132,10 @@ class _Run:
         if config.loss.kl_coef:
             reference = narrow_params(self._pretrained(), self.model.dtype)
         return Updater(
-            Policy(self.model, self.plan.sampling.distribution, config.update.logit_chunk),
+            Policy(self.model, self.plan.sampling.distribution, config.trainer.logit_chunk),
             objective_of(config.loss, config.rollout.max_new_tokens),
             config.optimizer,
-            config.update,
+            config.trainer,
             self.mesh,
             pack_length=self.plan.pack_length,
             reference=reference,

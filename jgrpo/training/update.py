@@ -13,13 +13,13 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jgrpo import runtime
-from jgrpo.config.schema import OptimizerConfig, UpdateConfig
+from jgrpo.config.schema import OptimizerConfig, TrainerConfig
 from jgrpo.data.packing import Group, Packs, pack
 from jgrpo.models.decoder import Params
 from jgrpo.ops.losses import Objective, Totals
 from jgrpo.ops.sampling import Distribution
 from jgrpo.rollout.feed import Feed
-from jgrpo.training.gradient import Policy, accumulate, score
+from jgrpo.training.gradient import Policy, accumulator, score
 from jgrpo.training.optimizer import TrainState, apply_gradient
 
 log = logging.getLogger(__name__)
@@ -46,13 +46,14 @@ class Updater:
         policy: Policy,
         objective: Objective,
         optimizer: OptimizerConfig,
-        config: UpdateConfig,
+        config: TrainerConfig,
         mesh: Mesh,
         *,
         pack_length: int,
         reference: Params | None = None,
     ) -> None:
-        self._policy, self._objective, self._optimizer = policy, objective, optimizer
+        self._policy, self._optimizer = policy, optimizer
+        self._accumulate = accumulator(policy, objective, mesh.devices.flat[0].platform)
         self._config, self._pack_length, self._reference = config, pack_length, reference
         self._rows = config.microbatch_size * runtime.replicas(mesh)
         self._feed = Feed(mesh)
@@ -100,8 +101,8 @@ class Updater:
     ) -> tuple[TrainState, dict[str, float], bool]:
         gradient, shares = self._zeros_like(state.params), []
         for microbatch in minibatch.microbatches:
-            gradient, share = accumulate(
-                self._policy, self._objective, state.params, gradient, *microbatch, minibatch.totals
+            gradient, share = self._accumulate(
+                state.params, gradient, *microbatch, minibatch.totals
             )
             # Waiting here keeps the next micro-batch from allocating its buffers too soon.
             shares.append(jax.device_get(share))

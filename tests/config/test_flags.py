@@ -1,0 +1,125 @@
+import pytest
+
+from jgrpo.config.flags import parse_flags
+from jgrpo.config.keys import keys_of
+from jgrpo.config.schema import Config
+from jgrpo.config.validation import idle_settings
+from jgrpo.errors import InputError
+
+
+def parse(*flags, config="quickstart"):
+    return parse_flags([f"--config={config}", "--workdir=run", *flags])[0]
+
+
+def test_flags_override_the_preset():
+    config = parse(
+        "--config.optimizer.learning_rate=3e-5",
+        "--config.loss.clip_high",
+        "1",
+        "--config.trainer.remat",
+        "--noconfig.traces.enabled",
+        "--config.data.system_prompt=Be brief, please.",
+        "--config.data.eval=",
+        "--config.num_epochs=2",
+    )
+    assert (config.optimizer.learning_rate, config.loss.clip_high) == (3e-5, 1.0)
+    assert (config.trainer.remat, config.traces.enabled) == (True, False)
+    assert (config.data.system_prompt, config.data.eval) == ("Be brief, please.", "")
+    assert (config.num_steps, config.num_epochs) == (None, 2)
+    assert parse().trainer.remat is False
+
+
+@pytest.mark.parametrize(
+    ("values", "stop"),
+    [
+        (["</answer>"], ("</answer>",)),
+        (["a, b", "42", "####"], ("a, b", "42", "####")),
+        ([r"('\n\n', 'Q:')"], ("\n\n", "Q:")),
+    ],
+)
+def test_stop_strings(values, stop):
+    assert parse(*(f"--config.rollout.stop={value}" for value in values)).rollout.stop == stop
+
+
+def test_the_base_preset_is_neutral():
+    config = parse_flags(["--workdir=w", "--config.model.name=m", "--config.data.train=d"])[0]
+    assert (
+        config.loss.kl_coef == config.optimizer.weight_decay == config.optimizer.warmup_steps == 0
+    )
+    assert config.stream.filter_equal_rewards
+    assert not idle_settings(config)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--config.optimizer.learning_rte=1", "did you mean optimizer.learning_rate"),
+        ("--config.learning_rate=1", "did you mean optimizer.learning_rate"),
+        ("--config.rolout.top_p=1", "did you mean rollout.top_p"),
+        ("--config.model=x", "did you mean model.name"),
+        ("--num_steps=3", "--config.num_steps"),
+        ("--config.seed=one", "config.seed"),
+        ("--config.seed", "config.seed"),
+        ("--config.rollout.top_p=1.5", "rollout.top_p must be at most 1"),
+        ("--config.rollout.temperature=nan", "rollout.temperature must be a finite number"),
+        ("--config.loss.kind=ppo", "loss.kind must be one of grpo, dapo"),
+        ("--config.rollout.stop=", "not empty"),
+        ("--config.rollout.top_k=1", "nothing can be learnt"),
+        ("--config.trainer.minibatches=9", "exceeds rollout.prompts_per_step"),
+        ("--config.trainer.pack_length=8", "cannot hold"),
+        ("--config.num_steps=3 --config.num_epochs=1", "both set"),
+        ("--config.num_steps=0 --config.data.eval=", "only evaluates"),
+        ("--config.model.name=", "set --config.model.name"),
+        ("--config.data.system_prompt=Be brief", "unexpected argument 'brief'"),
+        ("--config=quikstart", "unknown preset"),
+        ("--config=absent.py", "no Python file"),
+        ("--workdir=", "set --workdir"),
+    ],
+)
+def test_mistakes_are_named(flags, message):
+    with pytest.raises(InputError, match=message):
+        parse(*flags.split())
+
+
+def config_file(tmp_path, line):
+    (tmp_path / "mine.py").write_text(
+        "from jgrpo.config import preset\n"
+        f"def get_config():\n  config = preset('quickstart')\n  {line}\n  return config\n"
+    )
+    return tmp_path / "mine.py"
+
+
+def test_a_config_file(tmp_path):
+    file = config_file(tmp_path, "config.seed = 5; config.rollout.stop = ['x']")
+    config = parse("--config.num_steps=2", config=file)
+    assert (config.seed, config.num_steps, config.rollout.stop) == (5, 2, ("x",))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("config.loss.kl_coeff = 1", "did you mean loss.kl_coef"),
+        ("config.seed = 'a'", "line 4: TypeError"),
+        ("config = None", "must return a ConfigDict"),
+    ],
+)
+def test_mistakes_in_a_config_file(tmp_path, line, message):
+    with pytest.raises(InputError, match=message):
+        parse(config=config_file(tmp_path, line))
+
+
+def test_a_setting_without_effect_is_reported():
+    config = parse("--config.loss.kl_estimator=k1", "--config.loss.clip_low=0.1")
+    assert [line.split()[0] for line in idle_settings(config)] == [
+        "loss.kl_estimator",
+        "loss.clip_low",
+    ]
+
+
+def test_help_explains_every_key(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        parse_flags(["--help"])
+    text = "".join(capsys.readouterr().out.split())
+    for key in keys_of(Config):
+        assert f"--config.{key.path}=" in text
+        assert "".join(key.help.split()) in text

@@ -1,0 +1,125 @@
+import dataclasses
+from math import exp, log, sqrt
+
+import jax
+import numpy as np
+import pytest
+
+from jgrpo.config.schema import LossConfig
+from jgrpo.ops.losses import Logprobs, Objective, Totals, policy_loss
+from jgrpo.training.methods import objective_of
+
+# Three sequences in two rows. The first has advantage 1 and ratios 1.5 and 1.1; the second, -2
+# and 0.5; the third, -1 and 1.25. Padding holds NaN.
+SEQUENCES = np.array([[0, 0, 1], [0, -1, -1]])
+ADVANTAGES = np.float32([[1, 1, -2], [-1, np.nan, np.nan]])
+OLD = np.where(SEQUENCES >= 0, np.float32(log(0.4)), np.nan)
+NEW = OLD + np.log(np.float32([[1.5, 1.1, 0.5], [1.25, 1, 1]]))
+TOTALS = Totals(4.0, 3.0)
+
+
+def loss_and_gradient(logprobs, advantages, sequences, totals, *, objective):
+    def loss(new):
+        given = logprobs._replace(new=new)
+        return policy_loss(given, advantages, sequences, totals, objective=objective)
+
+    (value, metrics), gradient = jax.value_and_grad(loss, has_aux=True)(logprobs.new)
+    return value, gradient, metrics
+
+
+def run(call, logprobs, objective, advantages=ADVANTAGES, sequences=SEQUENCES, totals=TOTALS):
+    return call(loss_and_gradient, logprobs, advantages, sequences, totals, objective=objective)
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss", "gradient", "clipped"),
+    [
+        ("grpo", ((-1.2 - 1.1) / 2 + 1.6 + 1.25) / 3, [0, -1.1 / 6, 0, 1.25 / 3], 2 / 4),
+        ("dapo", (-1.28 - 1.1 + 1.6 + 1.25) / 4, [0, -1.1 / 4, 0, 1.25 / 4], 2 / 4),
+        ("dr_grpo", (-1.2 - 1.1 + 1.6 + 1.25) / 30, [0, -1.1 / 30, 0, 1.25 / 30], 2 / 4),
+        ("gspo", (-1.0004 + 2 * 0.9997 + 1.25) / 3, [0, 0, 0, 1.25 / 3], 3 / 4),
+        (
+            "cispo",
+            (-1.28 * log(0.6) - 1.1 * log(0.44) + 2 * 0.5 * log(0.2) + 1.25 * log(0.5)) / 4,
+            [-1.28 / 4, -1.1 / 4, 1 / 4, 1.25 / 4],
+            1 / 4,
+        ),
+    ],
+)
+def test_each_method_by_hand(call, kind, loss, gradient, clipped):
+    objective = objective_of(LossConfig(kind=kind), max_new_tokens=10)
+    value, actual, metrics = run(call, Logprobs(NEW, OLD), objective)
+    assert value == pytest.approx(loss, abs=1e-6)
+    np.testing.assert_allclose(np.ravel(actual), [*gradient, 0, 0], atol=1e-6)
+    assert metrics["clip_fraction"] == pytest.approx(clipped)
+
+
+def test_gspo_has_one_ratio_for_a_sequence(call):
+    objective = objective_of(LossConfig(kind="gspo", clip_low=0.9, clip_high=0.9), 10)
+    value, gradient, _ = run(call, Logprobs(NEW, OLD), objective)
+    ratio = sqrt(1.5 * 1.1)
+    assert value == pytest.approx((-ratio + 2 * 0.5 + 1.25) / 3, abs=1e-6)
+    np.testing.assert_allclose(gradient[0], [-ratio / 6, -ratio / 6, 1 / 3], atol=1e-6)
+
+
+@pytest.mark.parametrize("surrogate", ["ppo", "gspo", "cispo"])
+def test_without_old_logprobs_it_is_the_policy_gradient(call, surrogate):
+    objective = Objective(surrogate=surrogate, clip_low=0, clip_high=0, denominator="token")
+    _, gradient, _ = run(call, Logprobs(NEW), objective)
+    np.testing.assert_allclose(gradient, -np.nan_to_num(ADVANTAGES) / 4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "kl", "slope"),
+    [
+        ("k1", 0.5, 0),
+        ("k2", 0.125, 0),
+        ("k3", exp(-0.5) - 1 + 0.5, 0),
+        ("ratio_k1", 0.5 * (1.5 + 1.1 + 0.5 + 1.25) / 4, 0.5 * 1.5),
+    ],
+)
+def test_kl_estimators_use_the_untruncated_logprobs(call, estimator, kl, slope):
+    objective = Objective(kl_coef=0.1, kl_estimator=estimator, denominator="token")
+    logprobs = Logprobs(NEW, OLD, untruncated=NEW - 1, reference=NEW - 1.5)
+    value, gradient, metrics = run(call, logprobs, objective, 0 * ADVANTAGES)
+    assert (value, metrics["kl"]) == pytest.approx((0.1 * kl, kl), abs=1e-6)
+    assert gradient[0, 0] == pytest.approx(0.1 * slope / 4, abs=1e-6)
+
+
+def test_kl_pulls_towards_the_reference(call):
+    objective = Objective(kl_coef=1.0, denominator="token")
+    _, gradient, _ = run(call, Logprobs(NEW, reference=NEW - 0.5), objective, 0 * ADVANTAGES)
+    assert gradient[0, 0] == pytest.approx((1 - exp(-0.5)) / 4, abs=1e-6)
+
+
+def test_truncated_importance_sampling(call):
+    sampler = NEW - np.log(np.float32([[3, 1.5, 0.5], [1, 1, 1]]))
+    objective = Objective(denominator="token", importance_cap=2.0)
+    value, gradient, _ = run(call, Logprobs(NEW, sampler=sampler), objective)
+    assert value == pytest.approx((-2 - 1.5 + 2 * 0.5 + 1) / 4, abs=1e-6)
+    np.testing.assert_allclose(gradient[0], [-2 / 4, -1.5 / 4, 1 / 4], atol=1e-6)
+
+
+@pytest.mark.parametrize("surrogate", ["ppo", "gspo", "cispo"])
+@pytest.mark.parametrize("gap", [200, -200])
+def test_a_huge_log_ratio_stays_finite(call, surrogate, gap):
+    objective = Objective(surrogate=surrogate, kl_coef=0.1, importance_cap=2.0)
+    zeros = np.zeros((2, 3), np.float32)
+    logprobs = Logprobs(zeros + gap, old=zeros, sampler=zeros - gap, reference=zeros)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(run(call, logprobs, objective)))
+
+
+@pytest.mark.parametrize("denominator", ["token", "sequence", "constant"])
+def test_an_empty_batch_gives_zeros(call, denominator):
+    objective = Objective(denominator=denominator)
+    result = run(
+        call, Logprobs(NEW), objective, sequences=-np.ones((2, 3), int), totals=Totals(0, 0)
+    )
+    assert not any(np.any(x) for x in jax.tree.leaves(result))
+
+
+@pytest.mark.parametrize("field", ["kl_coef", "importance_cap"])
+def test_an_option_without_its_logprobs_is_refused(field):
+    objective = dataclasses.replace(Objective(), **{field: 1.0})
+    with pytest.raises(ValueError, match=field):
+        policy_loss(Logprobs(NEW), ADVANTAGES, SEQUENCES, TOTALS, objective=objective)

@@ -1,0 +1,99 @@
+"""A random model small enough to train in a test, and plain references to compare with."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tokenizers
+import transformers
+
+from jgrpo import runtime
+from jgrpo.models.architecture import read_architecture
+from jgrpo.models.decoder import Decoder, forward, init_params, output_head
+from jgrpo.models.weights import export_model, load_params
+
+PAD_AND_EOS, BOS, END_OF_TURN = 0, 1, 2
+VOCABULARY = ["</s>", "<s>", "<end>", "<unk>", *"0123456789 +=abc:\nusert", "ab"]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": len(VOCABULARY),
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "tie_word_embeddings": True,
+    "bos_token_id": BOS,
+    "eos_token_id": PAD_AND_EOS,
+}
+
+
+def write_config(folder, template=TEMPLATE, **fields):
+    """All but the weights. The tokenizer adds a BOS, pads with its EOS, and knows one EOS of two."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(CONFIG | fields))
+    generation = {"eos_token_id": [PAD_AND_EOS, END_OF_TURN]}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    ids = {token: i for i, token in enumerate(VOCABULARY)}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [("a", "b")], unk_token="<unk>"))
+    core.decoder = tokenizers.decoders.Fuse()
+    core.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    core.add_special_tokens(VOCABULARY[:4])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>"
+    )
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def write_model(folder, **fields):
+    source = write_config(folder / "source", **fields)
+    params = init_params(Decoder(read_architecture(source)), jax.random.key(0))
+    export_model(perturbed(params, 0.1), source, folder / "model", "float32")
+    return folder / "model"
+
+
+def perturbed(params, scale, seed=0):
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda x: x + np.float32(rng.normal(0, scale, x.shape)), params)
+
+
+def load(folder):
+    model = Decoder(read_architecture(folder))
+    return model, load_params(folder, model, runtime.replicated(runtime.make_mesh()))
+
+
+def logits(model, params, tokens):
+    """Of one sequence alone, under a causal mask."""
+    count = len(tokens)
+    inputs = jnp.asarray(tokens), jnp.arange(count), jnp.full(count, count)
+    hidden, _ = forward(model, params, *(x[None] for x in inputs))
+    return hidden[0] @ output_head(params).T
+
+
+def sorted_support(logits, distribution):
+    """Which of the tempered logits top-k and top-p keep, found by sorting."""
+    ordered = -np.sort(-np.asarray(logits, np.float64), axis=-1)
+    lowest = ordered[..., : distribution.top_k or None][..., -1:]
+    ordered = np.where(ordered >= lowest, ordered, -np.inf)
+    probabilities = np.exp(ordered - ordered[..., :1])
+    probabilities /= probabilities.sum(-1, keepdims=True)
+    is_kept = (probabilities.cumsum(-1) - probabilities < distribution.top_p) | (
+        distribution.top_p == 1
+    )
+    return np.asarray(logits) >= np.where(is_kept & (ordered >= lowest), ordered, np.inf).min(
+        -1, keepdims=True
+    )
+
+
+def assert_trees_close(actual, expected, atol):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=0, atol=atol), actual, expected)

@@ -1,0 +1,32 @@
+import json
+import math
+
+from jgrpo.data.problem import Problem
+from jgrpo.rollout.engine import Response
+from jgrpo.rollout.scoring import ScoredGroup
+from jgrpo.rollout.stream import Rollouts
+from jgrpo.training import records
+
+
+def test_metrics_are_strict_json_and_are_cut_back_to_the_checkpoint(tmp_path):
+    log = records.MetricsLog(tmp_path, -1)
+    log.write(1, {"loss": math.nan})
+    log.write(2, {"loss": 1.0})
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "lo')
+    records.MetricsLog(tmp_path, 3)
+    assert (tmp_path / "metrics.jsonl").read_text().endswith('"loss": 1.0}\n')
+    records.MetricsLog(tmp_path, 1)
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1, "loss": null}\n'
+
+
+def test_traces_go_on_in_the_right_file_after_a_resume(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "_TRACES_PER_FILE", 4)
+    group = ScoredGroup(Problem("a", {}, ""), [Response([1], [0.0], "stop", "")] * 3, [0.0] * 3)
+    for resumed, steps in [(0, [1, 2, 3, 4]), (2, [3])]:
+        log = records.TraceLog(tmp_path, resumed, "model", "data")
+        for step in steps:
+            log.write(step, Rollouts([group], [[0.0] * 3], [], {}))
+    files = sorted(tmp_path.glob("traces/*rollouts*"))
+    steps = [[json.loads(line)["step"] for line in f.read_text().splitlines()] for f in files]
+    assert steps == [[1, 1, 1, 2], [2, 2, 3, 3], [3]]
