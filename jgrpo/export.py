@@ -42,7 +42,7 @@ def _export(workdir: Path, step: int | None, output: Path | None, dtype: str) ->
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m jgrpo.export",
-        description="Write a checkpoint as a Hugging Face folder, with tokenizer and chat template.",
+        description="Write a checkpoint as a Hugging Face folder, with its tokenizer.",
     )
     parser.add_argument("--workdir", type=Path, required=True, help="the run's folder")
     parser.add_argument("--step", type=int, help="which checkpoint (default: the newest)")

@@ -17,7 +17,7 @@ def configure_process() -> None:
     """Call once, before JAX starts its threads and before transformers is imported."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would miss torch.
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jgrpo" / "jax"
         jax.config.update("jax_compilation_cache_dir", str(cache))
     heap.keep_freed_memory()

@@ -261,15 +261,17 @@ def test_a_folder_that_is_not_a_run_is_left_alone(train, tiny_folder, tmp_path):
     assert (tmp_path / "metrics.jsonl").read_text() == "mine"
 
 
-def test_the_export_command(finished, tmp_path, capsys):
+def test_the_export_command(train, tmp_path, capsys):
+    finished = tmp_path / "run"
+    train(finished, "num_steps=2", "checkpoint.every=1")
     export.main([f"--workdir={finished}", f"--output={tmp_path}/last"])
     assert (tmp_path / "last/model.safetensors").read_bytes() == outcome(finished)[2]
-    export.main([f"--workdir={finished}", f"--output={tmp_path}/earlier", "--step=18"])
+    export.main([f"--workdir={finished}", f"--output={tmp_path}/earlier", "--step=1"])
     assert (tmp_path / "earlier/model.safetensors").read_bytes() != outcome(finished)[2]
     assert (tmp_path / "earlier/chat_template.jinja").read_text() == tiny.TEMPLATE
     for arguments, message in [
         ([f"--workdir={finished}", f"--output={tmp_path}/last"], "is in use"),
-        ([f"--workdir={finished}", "--step=3"], "only of [18, 20]"),
+        ([f"--workdir={finished}", "--step=3"], "only of [1, 2]"),
         ([f"--workdir={tmp_path}/absent"], "has no checkpoint"),
     ]:
         with pytest.raises(SystemExit, match="2"):

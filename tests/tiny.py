@@ -35,7 +35,7 @@ CONFIG = {
 
 
 def write_config(folder, template=TEMPLATE, **fields):
-    """All but the weights. The tokenizer adds a BOS, pads with its EOS, and knows one EOS of two."""
+    """All but the weights. The tokenizer adds a BOS, pads with EOS, and knows one EOS of two."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIG | fields))
     generation = {"eos_token_id": [PAD_AND_EOS, END_OF_TURN]}

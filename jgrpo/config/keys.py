@@ -5,7 +5,7 @@ import difflib
 import math
 import operator
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from ml_collections import ConfigDict, FieldReference
@@ -14,7 +14,7 @@ from jgrpo.errors import InputError
 
 Section = TypeVar("Section")
 
-_BOUNDS = {
+_BOUNDS: dict[str, Callable[[Any, float], bool]] = {
     "at_least": operator.ge,
     "above": operator.gt,
     "at_most": operator.le,
@@ -31,7 +31,7 @@ class Key(NamedTuple):
     """A leaf of the schema."""
 
     path: str
-    type: type
+    type: Any
     choices: tuple[str, ...]
     default: Any  # None marks a key that may stay unset.
     help: str
@@ -43,7 +43,7 @@ class Key(NamedTuple):
             return None
         if self.type is float and type(value) is int:
             value = float(value)
-        if type(value) is not self.type or (self.type is float and not math.isfinite(value)):
+        if self.type is not type(value) or (self.type is float and not math.isfinite(value)):
             kinds = {int: "a whole number", float: "a finite number", bool: "true or false"}
             raise InputError(f"{self.path} must be {kinds.get(self.type, 'text')}, not {value!r}")
         if self.choices and value not in self.choices:
@@ -81,7 +81,7 @@ def unknown_key(schema: type, path: str) -> InputError:
 
 def flatten(nested: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
     """The leaves of nested dictionaries, by dotted path."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in nested.items():
         if isinstance(value, Mapping | ConfigDict):
             flat |= flatten(value, f"{prefix}{name}.")

@@ -47,7 +47,11 @@ def _parse(line: str, origin: str) -> Problem:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError) as error:
-        cause = f"{error.msg} at column {error.colno}" if hasattr(error, "colno") else error
+        cause = (
+            f"{error.msg} at column {error.colno}"
+            if isinstance(error, json.JSONDecodeError)
+            else error
+        )
         raise InputError(f"{origin}: expected one JSON object on each line: {cause}") from error
     if not isinstance(row, dict):
         raise InputError(f"{origin}: expected a JSON object, not a {type(row).__name__}")

@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, Float, Int
+from jaxtyping import Float, Int
+
+Arrays = TypeVar("Arrays", np.ndarray, jax.Array)  # On the host, or on the mesh.
 
 
 class Sample(NamedTuple):
@@ -27,18 +29,18 @@ class Group(NamedTuple):
     samples: Sequence[Sample]
 
 
-class Packs(NamedTuple):
+class Packs(NamedTuple, Generic[Arrays]):
     """`B` packs: `T` tokens that the decoder reads, and up to `T` predictions to score."""
 
-    tokens: Int[ArrayLike, "B T"]
-    positions: Int[ArrayLike, "B T"]
-    visible_until: Int[ArrayLike, "B T"]
+    tokens: Int[Arrays, "B T"]
+    positions: Int[Arrays, "B T"]
+    visible_until: Int[Arrays, "B T"]
 
-    sources: Int[ArrayLike, "B T"]  # The index of the token whose hidden state predicts...
-    targets: Int[ArrayLike, "B T"]  # ...this token.
-    sequences: Int[ArrayLike, "B T"]  # The prediction's response within the pack, or -1.
-    advantages: Float[ArrayLike, "B T"]
-    sampler_logprobs: Float[ArrayLike, "B T"]
+    sources: Int[Arrays, "B T"]  # The index of the token whose hidden state predicts...
+    targets: Int[Arrays, "B T"]  # ...this token.
+    sequences: Int[Arrays, "B T"]  # The prediction's response within the pack, or -1.
+    advantages: Float[Arrays, "B T"]
+    sampler_logprobs: Float[Arrays, "B T"]
 
 
 def _places(group: Group) -> int:

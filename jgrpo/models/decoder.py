@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import flax.linen as nn
 import jax
@@ -159,6 +159,11 @@ class Decoder(nn.Module):
         return RMSNorm(arch.norm_epsilon, name="norm")(x), kept
 
 
+def apply(model: Decoder, params: Params, *inputs: Any) -> tuple[Hidden, list[Any]]:
+    """`Decoder.__call__` with these parameters."""
+    return cast(tuple, model.apply({"params": params}, *inputs))
+
+
 def forward(
     model: Decoder,
     params: Params,
@@ -168,12 +173,12 @@ def forward(
 ) -> tuple[Hidden, list[KeyValues]]:
     """The hidden states of packs, and each layer's keys and values."""
     contexts = [visible_until] * model.architecture.layers
-    return model.apply({"params": params}, tokens, positions, _attend_in_pack, contexts)
+    return apply(model, params, tokens, positions, _attend_in_pack, contexts)
 
 
 def output_head(params: Params) -> Float[Array, "V hidden"]:
     """The matrix that turns hidden states into logits."""
-    return params.get("lm_head", params["embed_tokens"])["weight"]
+    return params["lm_head" if "lm_head" in params else "embed_tokens"]["weight"]
 
 
 def init_params(model: Decoder, key: Array) -> Params:

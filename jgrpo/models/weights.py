@@ -38,7 +38,7 @@ def _open_tensors(folder: Path) -> dict[str, safetensors.safe_open]:
     names = ["model.safetensors"]
     if not (folder / names[0]).exists() and (folder / _INDEX).exists():
         names = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
-    tensors = {}
+    tensors: dict[str, safetensors.safe_open] = {}
     for name in names:
         try:
             file = safetensors.safe_open(folder / name, framework="numpy")

@@ -149,9 +149,12 @@ def _backward(settings: _Settings, saved: tuple, cotangent: TokenScores) -> tupl
     hidden, head, targets, chunks, normalisers = saved
 
     def step(i: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
-        states, *rest = _read((hidden, targets, normalisers, cotangent), i, settings.chunk_size)
+        states, wanted, scales, d_scores = _read(
+            (hidden, targets, normalisers, cotangent), i, settings.chunk_size
+        )
         logits, pull_back = jax.vjp(functools.partial(_logits, settings), states, head)
-        d_states, d_head = pull_back(_logit_gradient(logits, *rest, settings.distribution))
+        d_logits = _logit_gradient(logits, wanted, scales, d_scores, settings.distribution)
+        d_states, d_head = pull_back(d_logits)
         return _write(gradients[0], d_states, i), gradients[1] + d_head
 
     start = jnp.zeros_like(hidden), jnp.zeros_like(head)

@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Sharding
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jgrpo.data.packing import Packs
-from jgrpo.models.decoder import Decoder, Params, forward, output_head
+from jgrpo.data.packing import Arrays, Packs
+from jgrpo.models.decoder import Decoder, Params, apply, forward, output_head
 from jgrpo.ops.attention import KeyValues, shared_prompt_attention
 from jgrpo.ops.matmul import linear
 from jgrpo.ops.sampling import Distribution, sample
@@ -36,14 +36,14 @@ class Sampling:
         return min(self.slots, 2 * -(-self.slots // self.group_size))
 
 
-class Slots(NamedTuple):
+class Slots(NamedTuple, Generic[Arrays]):
     """The `S` responses in progress. The host owns these; the device keeps only the cache."""
 
-    active: Bool[ArrayLike, "S"]
-    seat: Int[ArrayLike, "S"]  # Row in the prompt cache x group size + index in the group.
-    request_id: UInt32[ArrayLike, "S"]
-    token: Int[ArrayLike, "S"]  # The next input: at first, the prompt's last token.
-    generated: Int[ArrayLike, "S"]
+    active: Bool[Arrays, "S"]
+    seat: Int[Arrays, "S"]  # Row in the prompt cache x group size + index in the group.
+    request_id: UInt32[Arrays, "S"]
+    token: Int[Arrays, "S"]  # The next input: at first, the prompt's last token.
+    generated: Int[Arrays, "S"]
 
 
 class Burst(NamedTuple):
@@ -66,13 +66,13 @@ def prefill(
     params: Params,
     prompts: list[KeyValues],
     pack: Packs,
-    sources: Int[ArrayLike, "P L"],
+    sources: Int[Array, "P L"],
 ) -> list[KeyValues]:
     """Runs one pack, and gives each place in the prompt cache its token `sources`, unless -1."""
 
     def store(cache: Float[Array, "P K L D"], new: Float[Array, "1 K T D"]) -> Array:
         gathered = new[0].take(sources, axis=1, mode="clip").swapaxes(0, 1)
-        return jnp.where(jnp.asarray(sources)[:, None, :, None] >= 0, gathered, cache)
+        return jnp.where(sources[:, None, :, None] >= 0, gathered, cache)
 
     _, prefilled = forward(model, params, pack.tokens, pack.positions, pack.visible_until)
     return jax.tree.map(store, prompts, prefilled)
@@ -111,8 +111,8 @@ def _next_logits(
 
     positions = prompt_lengths[slots.seat // sampling.group_size] + slots.generated
     caches = list(zip(prompts, responses, strict=True))
-    hidden, responses = model.apply(
-        {"params": params}, slots.token[:, None], positions[:, None], attend, caches
+    hidden, responses = apply(
+        model, params, slots.token[:, None], positions[:, None], attend, caches
     )
     return linear(hidden[:, 0], output_head(params), model.dtype), responses
 
@@ -133,10 +133,10 @@ def decode(
     params: Params,
     key: Array,
     prompts: list[KeyValues],
-    prompt_lengths: Int[ArrayLike, "P"],
+    prompt_lengths: Int[Array, "P"],
     responses: list[KeyValues],
     slots: Slots,
-    min_active: Int[ArrayLike, ""],
+    min_active: Int[Array, ""],
 ) -> tuple[list[KeyValues], Slots, Burst]:
     """Samples up to `BURST` tokens, or until fewer than `min_active` slots are at work."""
 

@@ -86,8 +86,13 @@ class _Batch:
             engine.model, sampling.slots, sampling.max_new_tokens, engine.sharding
         )
         self._prompt_lengths = np.zeros(sampling.prompt_rows, np.int32)
-        dtypes = Slots(bool, np.int32, np.uint32, np.int32, np.int32)
-        self._slots = Slots(*(np.zeros(sampling.slots, dtype) for dtype in dtypes))
+        self._slots: Slots[np.ndarray] = Slots(
+            active=np.zeros(sampling.slots, bool),
+            seat=np.zeros(sampling.slots, np.int32),
+            request_id=np.zeros(sampling.slots, np.uint32),
+            token=np.zeros(sampling.slots, np.int32),
+            generated=np.zeros(sampling.slots, np.int32),
+        )
 
         self._waiting = collections.deque(range(len(requests)))  # Requests not yet prefilled.
         self._ready: collections.deque[int] = collections.deque()  # Seats that wait for a slot.
@@ -156,7 +161,8 @@ class _Batch:
                 self._finish(slot, len(tokens), "stop" if ended else "length")
 
     def _finish(self, slot: int, length: int, reason: Literal["stop", "length"]) -> None:
-        tokens, logprobs = (drawn[:length] for drawn in self._drawn.pop(slot))
+        tokens, logprobs = self._drawn.pop(slot)
+        del tokens[length:], logprobs[length:]
         if not np.isfinite(logprobs).all():
             raise FloatingPointError("the model's logits are not finite, so it cannot be sampled")
         row, index = divmod(int(self._slots.seat[slot]), self._sampling.group_size)

@@ -4,7 +4,7 @@ import collections
 import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jgrpo.config.schema import RewardConfig
@@ -70,6 +70,7 @@ class Scorer:
         self._failures = 0
         self.name = config.function or _choose_verifier(config.verifier, problems)
         self.max_score = config.max_score if config.function else 1.0
+        warm_up: Callable[[], object]
         if config.function:
             warm_up = functools.partial(check_function, self.name, list(problems[0].columns))
         else:

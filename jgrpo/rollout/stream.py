@@ -62,7 +62,8 @@ class Stream:
 
         scored = list(map(self._scorer.score, problems, responses))
         advantages = [
-            _advantages(np.float32(group.rewards), kind=self._kind).tolist() for group in scored
+            _advantages(np.array(group.rewards, np.float32), kind=self._kind).tolist()
+            for group in scored
         ]
         trainable = map(_trainable, scored, advantages)
         groups = [

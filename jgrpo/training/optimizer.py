@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 import optax
-from jaxtyping import ArrayLike, Float
+from jaxtyping import Array, Float
 
 from jgrpo.config.schema import OptimizerConfig
 from jgrpo.models.decoder import Params
@@ -32,7 +32,7 @@ def learning_rate(config: OptimizerConfig, step: int, num_steps: int) -> float:
 
 @functools.partial(jax.jit, static_argnames="config", donate_argnames="state")
 def apply_gradient(
-    config: OptimizerConfig, state: TrainState, gradient: Params, rate: Float[ArrayLike, ""]
+    config: OptimizerConfig, state: TrainState, gradient: Params, rate: Float[Array, ""]
 ) -> TrainState:
     """One step of AdamW. Decay spares the norms' scales and the biases."""
     matrices = jax.tree.map(lambda x: x.ndim > 1, state.params)
