@@ -28,12 +28,13 @@ class Sampling:
     max_new_tokens: int
     eos_ids: tuple[int, ...]
     slots: int
+    max_prompts: int  # The most that are worth caching at once.
     max_prompt_tokens: int
 
     @property
     def prompt_rows(self) -> int:
         """Room for twice the prompts that fill the slots, as a straggler keeps its prompt's."""
-        return min(self.slots, 2 * -(-self.slots // self.group_size))
+        return min(self.max_prompts, self.slots, 2 * -(-self.slots // self.group_size))
 
 
 class Slots(NamedTuple, Generic[Arrays]):

@@ -46,6 +46,7 @@ def make_plan(config: Config) -> Plan:
             max_new_tokens=new,
             eos_ids=tokenizer.eos_ids,
             slots=min(rollout.slots, batch * group),
+            max_prompts=batch,
             max_prompt_tokens=_round_up(_longest(problems), 16),
         )
 
@@ -118,10 +119,11 @@ def _pack_length(config: Config, prompt: int) -> int:
     rollout = config.rollout
     needed = prompt + rollout.max_new_tokens - 1
     if config.trainer.pack_length is None:
-        # Long enough for a whole group, or else to keep the repeated prompt to a quarter.
-        group = prompt + rollout.group_size * rollout.max_new_tokens
-        wanted = max(needed, _MIN_PACK_LENGTH, min(group, 4 * prompt))
-        return _round_up(min(wanted, rollout.prompts_per_step * group), 128)
+        group = prompt + rollout.group_size * (rollout.max_new_tokens - 1)
+        # A whole group if that is short; or else enough to keep repeated prompts to a quarter.
+        share = group if group <= 2 * _MIN_PACK_LENGTH else min(group, 4 * prompt)
+        wanted = max(needed, _MIN_PACK_LENGTH, share)
+        return _round_up(min(wanted, rollout.prompts_per_step * group), 32)
     if config.trainer.pack_length < needed:
         raise InputError(
             f"trainer.pack_length ({config.trainer.pack_length}) cannot hold the longest prompt "

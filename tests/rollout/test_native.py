@@ -23,6 +23,7 @@ SAMPLING = decoding.Sampling(
     max_new_tokens=40,
     eos_ids=EOS,
     slots=6,
+    max_prompts=30,
     max_prompt_tokens=16,
 )
 REQUESTS = [
