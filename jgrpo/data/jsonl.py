@@ -9,6 +9,7 @@ from typing import Any
 from jgrpo.data.problem import Problem
 from jgrpo.errors import InputError
 
+_ROLES = ("system", "user", "assistant", "tool")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -65,7 +66,11 @@ def _parse(line: str, origin: str) -> Problem:
             f"{origin}: 'prompt' must be text that is not empty, or a list of messages with "
             "text in 'role' and 'content'"
         )
-    if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
+    roles = [] if isinstance(prompt, str) else [message["role"] for message in prompt]
+    # Chat templates copy any role into the prompt, or drop its message, without complaint.
+    if unknown := [role for role in roles if role not in _ROLES]:
+        raise InputError(f"{origin}: the role {unknown[0]!r} is not one of {', '.join(_ROLES)}")
+    if roles[-1:] == ["assistant"]:
         raise InputError(f"{origin}: 'prompt' ends with the assistant's turn; remove that turn")
     return Problem(prompt, row, origin)
 

@@ -1,5 +1,6 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from tqdm import tqdm
 from jgrpo.errors import InputError
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_WEIGHT_FILES = "model*.safetensors"
 
 
 class _NoBar(tqdm):
@@ -21,12 +23,14 @@ def model_folder(name: str, *, weights: bool = False) -> Path:
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
-    patterns = [*_TEXT_FILES, "model*.safetensors"] if weights else _TEXT_FILES
+    download = functools.partial(huggingface_hub.snapshot_download, name)
     try:
-        bar = None if weights else _NoBar
-        return Path(
-            huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=bar)
-        )
+        folder = Path(download(allow_patterns=_TEXT_FILES, tqdm_class=_NoBar))
+        if weights:
+            bar = _NoBar if any(folder.glob(_WEIGHT_FILES)) else None
+            patterns = [*_TEXT_FILES, _WEIGHT_FILES]
+            folder = Path(download(allow_patterns=patterns, tqdm_class=bar))
+        return folder
     except Exception as error:  # Its failures have no common base: ids, HTTP, network, disk.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(

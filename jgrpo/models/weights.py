@@ -106,6 +106,8 @@ def export_model(
             "tie_word_embeddings": "lm_head" not in params,
         }
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        for file in folder.glob("*.safetensors"):  # safetensors lets only their owner read them.
+            shutil.copymode(folder / "config.json", file)
         if (source / "generation_config.json").exists():
             shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
         Tokenizer(source).save(folder)

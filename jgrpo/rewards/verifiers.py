@@ -60,7 +60,8 @@ def _normalised(text: str) -> str:
 
 
 def _exact_match(response: str, ground_truth: Any) -> float:
-    if not isinstance(ground_truth, str | int | float) or not _normalised(str(ground_truth)):
+    is_value = isinstance(ground_truth, str | int) or as_number(ground_truth) is not None
+    if not is_value or not _normalised(str(ground_truth)):
         raise InputError(f"the exact_match verifier needs text as the answer, not {ground_truth!r}")
     return float(_normalised(_final_answer(response)) == _normalised(str(ground_truth)))
 

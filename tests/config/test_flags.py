@@ -65,7 +65,7 @@ def test_the_base_preset_is_neutral():
         ("--config.loss.kind=ppo", "loss.kind must be one of grpo, dapo"),
         ("--config.rollout.stop=", "not empty"),
         ("--config.rollout.top_k=1", "nothing can be learnt"),
-        ("--config.trainer.minibatches=9", "exceeds rollout.prompts_per_step"),
+        ("--config.trainer.minibatches=17", "exceeds rollout.prompts_per_step"),
         ("--config.trainer.pack_length=8", "cannot hold"),
         ("--config.num_steps=3 --config.num_epochs=1", "both set"),
         ("--config.num_steps=0 --config.data.eval=", "only evaluates"),

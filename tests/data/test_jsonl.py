@@ -33,6 +33,7 @@ def test_files_as_people_save_them(tmp_path, content):
         (b'{"prompt": " "}', "not empty"),
         (b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "list of messages"),
         (b'{"prompt": [{"role": "assistant", "content": "4"}]}', "assistant's turn"),
+        (b'{"prompt": [{"role": "User", "content": "4"}]}', "role 'User' is not one of"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
         (b'{"prompt": "\\ud83d"}', "half of a surrogate pair"),
         pytest.param(b"[" * 100_000, "one JSON object on each line", id="deep"),

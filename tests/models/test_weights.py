@@ -17,6 +17,7 @@ def test_a_sharded_export_replaces_an_older_one_and_loads(tmp_path, tiny_folder,
     export_model(params, tiny_folder, target, dtype, max_shard_size=10_000)
     assert not (target / "model.safetensors").exists()
     assert [path.name for path in tmp_path.iterdir()] == ["export"]
+    assert len({path.stat().st_mode for path in target.iterdir()}) == 1
     rounded = jax.tree.map(lambda x: x.astype(dtype).astype("float32"), params)
     tiny.assert_trees_close(tiny.load(target)[1], rounded, atol=0)
 

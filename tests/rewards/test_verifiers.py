@@ -69,6 +69,7 @@ def test_scorers_that_execute_the_response_are_refused(task):
         ("gsm9k", "1", "unknown verifier"),
         ("gsm8k", "1/2", "needs a number"),
         ("exact_match", " ", "needs text"),
+        ("exact_match", float("nan"), "needs text"),
         ("reasoning_gym", "1", "gym: task"),
     ],
 )

@@ -1,0 +1,18 @@
+import io
+import logging
+import sys
+
+from jgrpo.data.problem import Problem
+from jgrpo.rollout.engine import Response
+from jgrpo.rollout.scoring import ScoredGroup
+from jgrpo.training import console
+
+
+def test_a_response_can_neither_drive_nor_break_the_terminal(monkeypatch, caplog):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr(sys, "stdout", terminal)
+    monkeypatch.setattr(logging.getLogger("jgrpo"), "handlers", [console._AboveTheBar()])
+    caplog.set_level(logging.INFO, "jgrpo")
+    response = Response([1], [0.0], "stop", "caf\u00e9\x1b[2J")
+    console.show_samples([ScoredGroup(Problem("a", {}, ""), [response], [1.0])])
+    assert terminal.buffer.getvalue() == b"  'a'\n    -> 'caf\\xe9\\x1b[2J' (reward 1)\n"
