@@ -240,7 +240,7 @@ def test_a_gym_task_with_its_own_scorer(train, tmp_path):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("trainer.pack_length=16", "must be at least 24"),
+        ("trainer.pack_length=16", "must be at least 22"),
         ("optimizer.warmup_steps=4", "exceeds the run's 3 steps"),
         ("eval.max_new_tokens=250", "exceed the model's context"),
         ("reward.function=rewards.py", "file.py:name"),
