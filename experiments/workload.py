@@ -9,7 +9,7 @@ PROMPT_TOKENS = range(48, 97)  # With the chat template.
 LEARNING_RATE = 1e-6
 
 
-def _word_problem(rng: random.Random) -> dict[str, Any]:
+def word_problem(rng: random.Random) -> dict[str, Any]:
     name = rng.choice(["Ana", "Ben", "Chloe", "Dev", "Emma", "Farid"])
     things = rng.choice(["apples", "books", "coins", "pens", "stamps"])
     total = rng.randint(30, 99)
@@ -29,7 +29,7 @@ def problems(tokenizer: Any, count: int) -> list[dict[str, Any]]:
     """Seeded word problems whose prompts have the workload's length."""
     rng, rows = random.Random(0), []
     while len(rows) < count:
-        row = _word_problem(rng)
+        row = word_problem(rng)
         encoded = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)
         if len(encoded["input_ids"]) in PROMPT_TOKENS:
             rows.append(row)

@@ -16,6 +16,7 @@ def _export(workdir: Path, step: int | None, output: Path | None, dtype: str) ->
     from jgrpo.models.architecture import read_architecture
     from jgrpo.models.decoder import Decoder
     from jgrpo.models.hub import model_folder
+    from jgrpo.models.tokenizer import Tokenizer
     from jgrpo.models.weights import export_model, param_shapes
     from jgrpo.training.checkpoints import Checkpoints
 
@@ -29,11 +30,15 @@ def _export(workdir: Path, step: int | None, output: Path | None, dtype: str) ->
         output = output or workdir / f"export-{step}"
         if output.exists() and (output.is_file() or any(output.iterdir())):
             raise InputError(f"{output} is in use; remove it, or choose another --output")
-        source = model_folder(checkpoints.progress(step)["model"])
+        progress = checkpoints.progress(step)
+        trust = progress["config"]["model"].get("trust_remote_code", False)
+        source = model_folder(progress["model"], code=trust)
         shapes = param_shapes(Decoder(read_architecture(source)))
         params = checkpoints.params(step, shapes, runtime.replicated(runtime.make_mesh()))
+    tokenizer = Tokenizer(source, trust_remote_code=trust)
+    tokenizer.use_template(progress.get("chat_template"))
     try:
-        export_model(params, source, output.resolve(), dtype)
+        export_model(params, source, output.resolve(), dtype, tokenizer=tokenizer)
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror}") from error
     print(f"the model after step {step} is in {output}")

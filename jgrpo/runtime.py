@@ -9,17 +9,17 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jgrpo import heap
+from jgrpo.userfiles import cache_home
 
 _BATCH_AXES = ("data", "fsdp")
 
 
 def configure_process() -> None:
     """Call once, before JAX starts its threads and before transformers is imported."""
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would miss torch.
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jgrpo" / "jax"
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_compilation_cache_dir", str(cache_home() / "jax"))
     heap.keep_freed_memory()
 
 

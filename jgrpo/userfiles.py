@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -9,6 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from jgrpo.errors import InputError
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jgrpo"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -30,6 +35,14 @@ def describe(error: BaseException, path: Path) -> str:
     lines = [frame.lineno for frame in frames if Path(frame.filename).resolve() == path.resolve()]
     where = f"{path}, line {lines[-1]}" if lines else path
     return f"{where}: {type(error).__name__}: {error}"
+
+
+def split_function(spec: object, key: str) -> tuple[Path, str]:
+    """The parts of `file.py:name`, which is the value of `key`."""
+    file, _, name = str(spec).rpartition(":")
+    if not file or not name.isidentifier():
+        raise InputError(f"{key} must be written file.py:name, not {spec!r}")
+    return Path(file).expanduser(), name
 
 
 def load_function(path: Path, name: str) -> Callable[..., Any]:

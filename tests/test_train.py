@@ -33,6 +33,17 @@ def none(completions, **_):
 def some(completions, **_):
     return [None, *range(len(completions) - 1)]
 """
+MIXTURE = """
+from jgrpo.config import preset
+
+def get_config():
+    config = preset()
+    rows = [dict(prompt=prompt, answer="ab") for prompt in "bc"]
+    config.data.train = ["{files}/train.jsonl:fraction=0.5", rows]
+    config.data.eval = ["{files}/eval.jsonl", rows]
+    config.data.chat_template = "{{{{ messages[0].content }}}}"
+    return config
+"""
 
 
 @pytest.fixture(scope="module")
@@ -235,6 +246,52 @@ def test_a_gym_task_with_its_own_scorer(train, tmp_path):
     metrics = train(tmp_path, *settings, reward="")
     assert [line["step"] for line in metrics] == [0, 1, 2]
     assert 0 < max(trace["reward"] for trace in outcome(tmp_path)[1]) <= 1
+
+
+def test_a_mixture_in_a_config_file_with_a_template_of_the_users(flags, files, tmp_path):
+    (tmp_path / "config.py").write_text(MIXTURE.format(files=files))
+    arguments = [a for a in flags(tmp_path / "run", reward="") if ".data." not in a]
+    run.train(*parse_flags([f"--config={tmp_path}/config.py", *arguments]))
+    first, *steps = lines(tmp_path / "run/metrics.jsonl")
+    traces = outcome(tmp_path / "run")[1]
+    for source, prompts in {"train": 5, "rows": 2}.items():
+        name = f"source/{source}"
+        assert sum(line.get(f"{name}/prompts", 0) for line in steps) == prompts
+        for line in (line for line in steps if f"{name}/prompts" in line):
+            own = [
+                t["reward"] for t in traces if (t["source"], t["step"]) == (source, line["step"])
+            ]
+            assert line[f"{name}/reward/mean"] == pytest.approx(np.mean(own))
+    assert (first["eval/source/eval/prompts"], first["eval/source/rows/prompts"]) == (6, 2)
+    settings = json.loads((tmp_path / "run/config.json").read_text())
+    assert settings["data"]["train"][1] == "<2 rows in Python>"
+    export.main([f"--workdir={tmp_path}/run", f"--output={tmp_path}/again"])
+    for folder in ("run/export", "again"):
+        assert (
+            tmp_path / folder / "chat_template.jinja"
+        ).read_text() == "{{ messages[0].content }}"
+
+
+def test_the_gsm8k_preset_trains_on_a_folder_of_raw_rows(tiny_folder, tmp_path):
+    for split, numbers in [("train", range(8)), ("test", range(8, 10))]:
+        rows = [{"question": f"{n}+0", "answer": f"<<{n}+0={n}>>\n#### {n}"} for n in numbers]
+        (tmp_path / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = f"model.name={tiny_folder}", f"data.train={tmp_path}", f"data.eval={tmp_path}"
+    arguments = [f"--config.{s}" for s in (*settings, "rollout.max_new_tokens=4", "num_epochs=4")]
+    run.train(*parse_flags(["--config=gsm8k", f"--workdir={tmp_path}/run", *arguments]))
+    metrics, traces, _ = outcome(tmp_path / "run")
+    assert {trace["ground_truth"] for trace in traces} == set("01234567")
+    assert max(line["grad_norm"] for line in metrics[1:]) > 0
+
+
+def test_a_checkpoint_of_format_1_resumes(train, tmp_path):
+    train(tmp_path / "whole", "num_steps=4")
+    train(tmp_path / "old", "num_steps=3")
+    path = tmp_path / "old/checkpoints/3/progress/metadata"
+    old = {"format_version": 1, "stream": {"prompts": {"next_index": 12}, "drawn": 12}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | old))
+    train(tmp_path / "old", "num_steps=4")
+    assert outcome(tmp_path / "old")[1:] == outcome(tmp_path / "whole")[1:]
 
 
 @pytest.mark.parametrize(

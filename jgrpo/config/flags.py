@@ -19,11 +19,22 @@ from jgrpo.userfiles import describe, load_function
 
 
 def parse_flags(argv: Sequence[str]) -> tuple[Config, Path]:
-    """The checked configuration and the workdir."""
+    """The checked configuration and the workdir of a run."""
+    description = "Train a language model with GRPO. The same command again resumes."
+    config, workdir = parse_config(argv, command="train", description=description)
+    if not workdir:
+        raise InputError("set --workdir to the folder for this run's files")
+    return config, Path(workdir).expanduser()
+
+
+def parse_config(
+    argv: Sequence[str], *, command: str, description: str
+) -> tuple[Config, str | None]:
+    """The checked configuration, and the workdir if one is given."""
     parser = argparse.ArgumentParser(
-        prog="python -m jgrpo.train",
-        usage="%(prog)s [--config=PRESET|FILE.py] --workdir=DIR [--config.KEY=VALUE ...]",
-        description="Train a language model with GRPO. The same command again resumes.",
+        prog=f"python -m jgrpo.{command}",
+        usage="%(prog)s [--config=PRESET|FILE.py] [--workdir=DIR] [--config.KEY=VALUE ...]",
+        description=description,
         epilog=_key_help(),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -31,16 +42,14 @@ def parse_flags(argv: Sequence[str]) -> tuple[Config, Path]:
     parser.add_argument(
         "--config", default="base", help=f"{', '.join(PRESETS)}, or a file with get_config()"
     )
-    parser.add_argument("--workdir", help="the folder for all that the run writes")
+    parser.add_argument("--workdir", help="the folder for all that a run writes")
     arguments, overrides = parser.parse_known_args(argv)
 
     settings = _starting_point(arguments.config)
     _override(settings, overrides)
     config = freeze(Config, settings)
     validate(config)
-    if not arguments.workdir:
-        raise InputError("set --workdir to the folder for this run's files")
-    return config, Path(arguments.workdir).expanduser()
+    return config, arguments.workdir
 
 
 def _key_help() -> str:
@@ -80,8 +89,11 @@ def _override(settings: ConfigDict, arguments: Sequence[str]) -> None:
             raise unknown_key(Config, path)
         if path in ("num_steps", "num_epochs"):  # A length in a flag replaces the preset's.
             settings.num_steps = settings.num_epochs = None
-        if path == "rollout.stop" and equals:
-            argument = f"{flag}={_stop_strings(value)!r}"
+        if path in ("data.train", "data.eval"):  # Any object in a file, but text in a flag.
+            del settings.data[name := path.removeprefix("data.")]
+            settings.data[name] = ""
+        if isinstance(known.get(path), tuple) and equals:
+            argument = f"{flag}={_strings(value)!r}"
         argv.append(argument)
 
     registry = flags.FlagValues()
@@ -94,7 +106,7 @@ def _override(settings: ConfigDict, arguments: Sequence[str]) -> None:
         raise InputError(f"unexpected argument {stray[0]!r}; quote a value that holds spaces")
 
 
-def _stop_strings(value: str) -> tuple | str:
+def _strings(value: str) -> tuple | str:
     """A tuple written as in Python, or else the text itself, even where it looks like code."""
     with contextlib.suppress(ValueError, SyntaxError):
         if isinstance(parsed := ast.literal_eval(value), tuple | list):

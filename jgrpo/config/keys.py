@@ -39,8 +39,10 @@ class Key(NamedTuple):
 
     def checked(self, value: Any) -> Any:
         """`value` as this key's type, or an error that says what is allowed."""
-        if value is None and self.default is None:
-            return None
+        if self.type is object or (value is None and self.default is None):
+            return value
+        if self.type is tuple and isinstance(value, str | list):
+            value = (value,) if isinstance(value, str) else tuple(value)
         if self.type is float and type(value) is int:
             value = float(value)
         if self.type is not type(value) or (self.type is float and not math.isfinite(value)):

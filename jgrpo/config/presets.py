@@ -25,6 +25,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "optimizer.schedule": "linear",
         "eval.every": 4,
     },
+    "gsm8k": {
+        "model.name": "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "data.train": "hf:openai/gsm8k:subset=main",
+        "data.eval": "hf:openai/gsm8k:subset=main",
+        "reward.verifier": "gsm8k",
+        "optimizer.learning_rate": 5e-6,
+        "eval.every": 100,
+    },
 }
 
 

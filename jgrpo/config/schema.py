@@ -14,18 +14,41 @@ class ModelConfig:
         "Input type of matrix products; auto is bfloat16 where the hardware has it. "
         "The weights are float32 either way.",
     )
+    trust_remote_code: bool = key(False, "Let the tokenizer run code that comes with the model.")
 
 
 @dataclass(frozen=True)
 class DataConfig:
-    train: str = key(
+    train: object = key(
         "",
-        "A JSONL file with prompt and answer, or a reasoning-gym task written as "
-        "gym:TASK or gym:TASK:option=value,option=value.",
+        "A file, pattern or folder of JSONL, JSON, CSV, TSV or Parquet; hf:OWNER/NAME; or "
+        "gym:TASK. Options follow a colon, and ' + ' mixes sources: "
+        "'a.csv:fraction=0.5 + hf:openai/gsm8k:subset=main,count=1000'.",
     )
-    eval: str = key("", "Held-out problems, given like data.train. Empty turns evaluation off.")
-    max_prompt_tokens: int = key(512, "Longer prompts are dropped and counted.", at_least=1)
+    eval: object = key("", "Held-out problems, given like data.train. Empty turns evaluation off.")
+    prompt_column: str = key("", "Unset: prompt, question, problem or messages.")
+    answer_column: str = key(
+        "", "Unset: reward_model.ground_truth, ground_truth, answer or solution."
+    )
+    transform: tuple = key(
+        (), "file.py:name of f(row), which returns the row or None to drop it. Repeat for several."
+    )
+    chat_template: str = key(
+        "", "A Jinja file or text in place of the model's template; none for plain text."
+    )
+    chat_template_kwargs: str = key("", "For the template, such as enable_thinking=false.")
     system_prompt: str = key("", "A system message for the prompts that have none.")
+    system_prompt_file: str = key("", "A file with the text of data.system_prompt.")
+    system_role: Literal["system", "developer", "user"] = key(
+        "system", "The system prompt's role; user puts it before the first user's text."
+    )
+    replace_system_prompt: bool = key(False, "Use the system prompt in place of a row's own, too.")
+    max_prompt_tokens: int = key(512, "The longest prompt, with its template.", at_least=1)
+    overlong: Literal["drop", "truncate_left", "truncate_right", "error"] = key(
+        "drop", "What happens to a longer prompt. Truncation cuts its text, never the template."
+    )
+    cache: bool = key(True, "Keep the tokenised data, and use it while nothing has changed.")
+    cache_dir: str = key("", "Where it is kept. Unset, ~/.cache/jgrpo/data.")
 
 
 @dataclass(frozen=True)
@@ -53,13 +76,13 @@ class RewardConfig:
     function: str = key(
         "",
         "file.py:name of f(prompts, completions, completion_ids, **columns), which returns a "
-        "number or None for each completion. Replaces the verifier.",
+        "number or None for each completion. Replaces the verifiers.",
     )
     verifier: Literal["auto", "gsm8k", "exact_match", "reasoning_gym"] = key(
         "auto",
-        "gsm8k compares the last number; exact_match, the normalised text; reasoning_gym asks "
-        "the task. auto picks reasoning_gym for a task, gsm8k for a file whose answers are all "
-        "numbers, and exact_match for any other.",
+        "For the rows that name none. gsm8k compares the last number; exact_match, the normalised "
+        "text; reasoning_gym asks the task. auto picks reasoning_gym for a task, gsm8k for an "
+        "answer that is a number, and exact_match for any other.",
     )
     timeout: float = key(30.0, "Seconds allowed for scoring one group.", above=0)
     max_score: float = key(1.0, "The value of reward.function that counts as solved.")

@@ -1,18 +1,34 @@
 """Settings that contradict each other, or that others make pointless."""
 
 import operator
+from os import PathLike
 
 from jgrpo.config.keys import keys_of
 from jgrpo.config.schema import Config
 from jgrpo.errors import InputError
 
 
+def is_dataset(source: object) -> bool:
+    """Whether this is a `datasets.Dataset`, told without importing that library."""
+    return hasattr(source, "_fingerprint")
+
+
 def validate(config: Config) -> None:
     """Raises on the first contradiction."""
-    rollout, trainer = config.rollout, config.trainer
+    data, rollout, trainer = config.data, config.rollout, config.trainer
+    for name, source in (("train", data.train), ("eval", data.eval)):
+        if not (isinstance(source, str | PathLike | list | tuple) or is_dataset(source)):
+            raise InputError(
+                f"data.{name} must be text, a list of dicts, a datasets.Dataset or a list of "
+                f"these, not a {type(source).__name__}"
+            )
     mistakes = [
         (not config.model.name, "set --config.model.name, or try --config=quickstart"),
-        (not config.data.train, "set --config.data.train to a JSONL file or to gym:TASK"),
+        (not data.train, "data.train is empty; set it to a file, hf:OWNER/NAME or gym:TASK"),
+        (
+            data.system_prompt and data.system_prompt_file,
+            "data.system_prompt and data.system_prompt_file are both set; choose one",
+        ),
         (
             config.num_steps is not None and config.num_epochs is not None,
             "num_steps and num_epochs are both set; choose one",
@@ -55,6 +71,12 @@ def idle_settings(config: Config) -> list[str]:
             ["loss.clip_low", "loss.clip_high"],
         ),
         (not config.data.eval, "data.eval is empty", ["eval.every", "eval.max_new_tokens"]),
+        (
+            not (config.data.system_prompt or config.data.system_prompt_file),
+            "there is no system prompt",
+            ["data.system_role", "data.replace_system_prompt"],
+        ),
+        (not config.data.cache, "data.cache is off", ["data.cache_dir"]),
         (config.reward.function, "reward.function replaces it", ["reward.verifier"]),
         (not config.reward.function, "reward.function is empty", ["reward.max_score"]),
     ]

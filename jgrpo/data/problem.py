@@ -1,8 +1,10 @@
-"""The rows that a run trains and is evaluated on."""
+"""A row as it is read, and the problem that it becomes."""
 
 import dataclasses
-import json
+import hashlib
 from typing import Any, NamedTuple
+
+Prompt = str | list[dict[str, Any]]
 
 
 class GymTask(NamedTuple):
@@ -12,15 +14,33 @@ class GymTask(NamedTuple):
     options: dict[str, Any]
 
 
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    prompt: str | list[dict[str, str]]
-    columns: dict[str, Any]  # The rest of the row, `answer` included.
+class Row(NamedTuple):
+    values: dict[str, Any]
     origin: str  # Where a message can tell the user to look.
     task: GymTask | None = None
-    tokens: tuple[int, ...] = ()  # The prompt as the model sees it, once tokenised.
 
-    @property
-    def text(self) -> str:
-        """What makes two problems the same one."""
-        return self.prompt if isinstance(self.prompt, str) else json.dumps(self.prompt)
+
+class Check(NamedTuple):
+    """Arguments of `jgrpo.rewards.verify`."""
+
+    verifier: str
+    ground_truth: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    prompt: Prompt
+    columns: dict[str, Any]  # The rest of the row.
+    origin: str
+    source: str = ""  # The name that its metrics go under.
+    answer: Any = None
+    checks: tuple[Check, ...] = ()  # Their scores add up. Empty if a function gives the reward.
+    tokens: tuple[int, ...] = ()  # The prompt as the model sees it.
+
+
+def key_of(prompt: Prompt) -> int:
+    """64 bits that are equal for the same question, as text or as a chat, however it is spaced."""
+    if not isinstance(prompt, str):
+        prompt = " ".join(m["content"] for m in prompt if m["role"] not in ("system", "developer"))
+    digest = hashlib.blake2b(" ".join(prompt.split()).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)

@@ -1,68 +1,193 @@
-"""A run's training and evaluation problems: read, tokenised, and put in order by Grain."""
+"""From a prompt to the tokens that the model continues: template, system prompt and length."""
 
-import dataclasses
-import logging
-from collections.abc import Callable, Sequence
+import bisect
+import contextlib
+import json
+import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
-
-import grain
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jgrpo.config.schema import DataConfig
-from jgrpo.data import gym
-from jgrpo.data.jsonl import read_jsonl
-from jgrpo.data.problem import Problem
+from jgrpo.data.options import literal, split_options
+from jgrpo.data.problem import Problem, Prompt
+from jgrpo.data.readers.text import read_lines
+from jgrpo.data.report import Report
 from jgrpo.errors import InputError
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from jgrpo.models.tokenizer import Tokenizer
 
-# From a prompt and the system prompt to token ids.
-Encode = Callable[[str | list[dict[str, str]], str], list[int]]
+Messages = list[dict[str, Any]]
 
-
-def read_problems(config: DataConfig) -> tuple[list[Problem], list[Problem]]:
-    """The training problems and the held-out ones."""
-    held_out: list[Problem] = []
-    if config.eval.startswith("gym:"):
-        held_out = gym.evaluation_problems(config.eval)
-    elif config.eval:
-        held_out = read_jsonl(Path(config.eval).expanduser())
-    texts = {problem.text for problem in held_out}
-    if config.train.startswith("gym:"):
-        return gym.training_problems(config.train, texts), held_out
-    train = read_jsonl(Path(config.train).expanduser())
-    if shared := len(texts & {problem.text for problem in train}):
-        log.warning("%d prompts of data.eval are in data.train too, so are not held out", shared)
-    return train, held_out
+_PLAIN = "none"
+_SYSTEM_ROLES = ("system", "developer")
+_LONGEST_TOKEN = 256  # Characters. Beyond so many for each token, a text need not be tokenised.
 
 
-def tokenize(problems: Sequence[Problem], encode: Encode, config: DataConfig) -> list[Problem]:
-    """Gives the problems their tokens, and drops and reports those that are too long."""
-    kept, dropped = [], []
-    for problem in problems:
-        try:
-            tokens = tuple(encode(problem.prompt, config.system_prompt))
-        except InputError as error:
-            raise InputError(f"{problem.origin}: {error}") from error
-        if not tokens:
+class Style(NamedTuple):
+    """The settings that decide a prompt's tokens, with the files that they name read."""
+
+    template: str  # Empty for the model's own.
+    template_kwargs: dict[str, Any]
+    system_prompt: str
+    system_role: str
+    replace_system_prompt: bool
+    max_tokens: int
+    overlong: str
+
+    @property
+    def own_template(self) -> str | None:
+        """The user's chat template, which a model trained with it must keep."""
+        return None if self.template in ("", _PLAIN) else self.template
+
+
+def style_of(config: DataConfig) -> Style:
+    template = config.chat_template
+    if template not in ("", _PLAIN) and not re.search(r"\{[{%]", template):
+        template = _read(template)
+    system_prompt = config.system_prompt
+    if config.system_prompt_file and not (
+        system_prompt := _read(config.system_prompt_file).strip()
+    ):
+        raise InputError(f"data.system_prompt_file {config.system_prompt_file} is empty")
+    return Style(
+        template,
+        _keywords(config.chat_template_kwargs),
+        system_prompt,
+        config.system_role,
+        config.replace_system_prompt,
+        config.max_prompt_tokens,
+        config.overlong,
+    )
+
+
+def _read(name: str) -> str:
+    return "".join(read_lines(Path(os.path.expanduser(name)), None, Report()))
+
+
+def _keywords(text: str) -> dict[str, Any]:
+    if not text.lstrip().startswith("{"):
+        return {name: literal(value) for name, value in split_options(text).items()}
+    with contextlib.suppress(ValueError):
+        return json.loads(text)
+    if isinstance(keywords := literal(text), dict):
+        return keywords
+    raise InputError(f"data.chat_template_kwargs is not valid JSON: {text}")
+
+
+class Encoder:
+    def __init__(self, tokenizer: "Tokenizer", style: Style, report: Report) -> None:
+        self._tokenizer, self._style, self._report = tokenizer, style, report
+        self._template = None
+        if style.template != _PLAIN:
+            self._template = style.template or tokenizer.chat_template
+        self._shown_roles = {"assistant", "tool"}  # Templates are free to rewrite these.
+        self._most_characters = _LONGEST_TOKEN * style.max_tokens
+        for name in style.template_kwargs:
+            if not re.search(rf"\b{re.escape(name)}\b", self._template or ""):
+                raise InputError(f"data.chat_template_kwargs: the chat template has no {name!r}")
+
+    def encode(self, problems: Sequence[Problem]) -> list[list[int] | None]:
+        """Each problem's tokens, or None where it is dropped."""
+        chats, texts = [], []
+        for problem in problems:
+            try:
+                chats.append((self._messages(problem), self._tools(problem)))
+                texts.append(self._render(*chats[-1]))
+            except InputError as error:
+                raise InputError(f"{problem.origin}: {error}") from error
+        return list(map(self._fit, problems, chats, self._tokenize(texts)))
+
+    def _messages(self, problem: Problem) -> Messages:
+        style, prompt = self._style, problem.prompt
+        if not (isinstance(prompt, str) or self._template or style.template == _PLAIN):
+            raise InputError(
+                "the prompt is a chat, but the model has no chat template; set data.chat_template "
+                "to one, or to none for the messages' plain text"
+            )
+        messages = _as_messages(prompt)
+        if not style.system_prompt:
+            return messages
+        if messages[0]["role"] in _SYSTEM_ROLES:
+            if not style.replace_system_prompt:
+                kept = "rows that keep their own system message (see data.replace_system_prompt)"
+                self._report.notes.add(kept, problem.origin)
+                return messages
+            messages = messages[1:]
+        if style.system_role == messages[0]["role"] == "user":
+            joined = f"{style.system_prompt}\n\n{messages[0]['content']}"
+            return [messages[0] | {"content": joined}, *messages[1:]]
+        return [{"role": style.system_role, "content": style.system_prompt}, *messages]
+
+    def _tools(self, problem: Problem) -> list[dict[str, Any]] | None:
+        """JSON schemas go to the template. open-instruct's lists of names stay a column."""
+        tools = problem.columns.get("tools")
+        if isinstance(tools, str):
+            with contextlib.suppress(ValueError, RecursionError):
+                tools = json.loads(tools)
+        if not (isinstance(tools, list) and tools):
+            return None
+        if all(isinstance(tool, dict) for tool in tools) and "tools" in (self._template or ""):
+            return tools
+        self._report.notes.add("rows whose 'tools' the prompt does not show", problem.origin)
+        return None
+
+    def _render(self, messages: Messages, tools: list[dict[str, Any]] | None) -> str:
+        if not self._template:
+            return "\n\n".join(message["content"] for message in messages)
+        for role in sorted({message["role"] for message in messages} - self._shown_roles)[::-1]:
+            self._shown_roles.add(role)
+            probe = [{"role": role, "content": "probe text"}, *_as_messages("?") * (role != "user")]
+            if "probe text" not in self._render(probe, None):
+                hint = "it must loop over messages" if role == "user" else "see data.system_role"
+                raise InputError(f"the chat template leaves out {role} messages; {hint}")
+        return self._tokenizer.render(messages, self._template, tools, self._style.template_kwargs)
+
+    def _tokenize(self, texts: Sequence[str]) -> list[list[int] | None]:
+        """None for a text that is far too long."""
+        short = [text if len(text) <= self._most_characters else "" for text in texts]
+        # A template has written the special tokens; adding them again would double the BOS.
+        encoded = self._tokenizer.encode(short, add_special_tokens=not self._template)
+        return [ids if a == b else None for a, b, ids in zip(texts, short, encoded, strict=True)]
+
+    def _fit(
+        self, problem: Problem, chat: tuple[Messages, Any], tokens: list[int] | None
+    ) -> list[int] | None:
+        limit, overlong = self._style.max_tokens, self._style.overlong
+        if tokens == []:
             raise InputError(f"{problem.origin}: the prompt has no tokens")
-        if len(tokens) <= config.max_prompt_tokens:
-            kept.append(dataclasses.replace(problem, tokens=tokens))
-        else:
-            dropped.append(f"{problem.origin}, with {len(tokens)} tokens")
-    if dropped:
-        report = (
-            f"{len(dropped)} of {len(problems)} prompts are longer than data.max_prompt_tokens "
-            f"({config.max_prompt_tokens}); the first is {dropped[0]}"
-        )
-        if not kept:
-            raise InputError(report)
-        log.warning("dropped: %s", report)
-    return kept
+        if tokens and len(tokens) <= limit:
+            return tokens
+        too_long = f"longer than data.max_prompt_tokens ({limit})"
+        origin = f"{problem.origin}, with {len(tokens)} tokens" if tokens else problem.origin
+        if overlong == "error":
+            raise InputError(f"{origin}: the prompt is {too_long}; raise it, or see data.overlong")
+        if overlong != "drop" and (tokens := self._truncate(*chat)):
+            self._report.notes.add(f"prompts truncated to {limit} tokens", origin)
+            return tokens
+        self._report.dropped.add(too_long + (overlong != "drop") * " even if truncated", origin)
+        return None
+
+    def _truncate(self, messages: Messages, tools: Any) -> list[int] | None:
+        """Cuts the text of the longest turn. The template and the system prompt stay whole."""
+        turns = [i for i, message in enumerate(messages) if message["role"] not in _SYSTEM_ROLES]
+        turn = max(turns, key=lambda i: len(messages[i]["content"]))
+        text, start = messages[turn]["content"], f"{self._style.system_prompt}\n\n"
+        start = start if text.startswith(start) else ""
+        text = text.removeprefix(start)
+
+        def tokens_with(size: int) -> list[int] | None:
+            kept = text[-size:] if self._style.overlong == "truncate_left" else text[:size]
+            cut = [*messages[:turn], messages[turn] | {"content": start + kept}]
+            (tokens,) = self._tokenize([self._render(cut + messages[turn + 1 :], tools)])
+            return tokens if tokens and len(tokens) <= self._style.max_tokens else None
+
+        sizes = range(1, min(len(text), self._most_characters) + 1)
+        size = bisect.bisect(sizes, False, key=lambda size: tokens_with(size) is None)
+        return tokens_with(size) if size else None
 
 
-def prompt_iterator(
-    problems: Sequence[Problem], *, seed: int, epochs: int | None
-) -> grain.DatasetIterator[Problem]:
-    """The problems in a new seeded order for each epoch; without end if `epochs` is None."""
-    dataset = grain.MapDataset.source(problems).shuffle(seed).repeat(epochs)
-    return iter(dataset.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)))
+def _as_messages(prompt: Prompt) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

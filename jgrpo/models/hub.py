@@ -18,14 +18,14 @@ class _NoBar(tqdm):
         super().__init__(*args, **kwargs | {"disable": True})
 
 
-def model_folder(name: str, *, weights: bool = False) -> Path:
-    """A local folder with the model's config and tokenizer, and its weights if asked for."""
+def model_folder(name: str, *, weights: bool = False, code: bool = False) -> Path:
+    """A local folder with the model's config and tokenizer, and its weights and code if asked."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
     download = functools.partial(huggingface_hub.snapshot_download, name)
     try:
-        folder = Path(download(allow_patterns=_TEXT_FILES, tqdm_class=_NoBar))
+        folder = Path(download(allow_patterns=_TEXT_FILES + ["*.py"] * code, tqdm_class=_NoBar))
         if weights:
             bar = _NoBar if any(folder.glob(_WEIGHT_FILES)) else None
             patterns = [*_TEXT_FILES, _WEIGHT_FILES]

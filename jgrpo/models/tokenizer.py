@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import jinja2
 import transformers
 
 from jgrpo.errors import InputError
@@ -13,43 +13,60 @@ from jgrpo.userfiles import read_json
 class Tokenizer:
     """A model's tokenizer and chat template, and every id that ends a response."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, trust_remote_code: bool = False) -> None:
         if not any(
             (folder / f).exists() for f in ("tokenizer.json", "vocab.json", "tokenizer.model")
         ):
             raise InputError(f"{folder} has no tokenizer.json")
         try:
-            self._inner = transformers.AutoTokenizer.from_pretrained(folder)
+            self._inner = transformers.AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=trust_remote_code
+            )
         except Exception as error:
-            raise InputError(f"cannot load the tokenizer in {folder}: {error}") from error
+            is_code = "trust_remote_code" in str(error)
+            cause = "it is custom code, which needs model.trust_remote_code" if is_code else error
+            raise InputError(f"cannot load the tokenizer in {folder}: {cause}") from error
         declared = [self._inner.eos_token_id]
         for path in (folder / "config.json", folder / "generation_config.json"):
             ids = read_json(path).get("eos_token_id") if path.exists() else None
             declared += ids if isinstance(ids, list) else [ids]
         self.eos_ids: tuple[int, ...] = tuple(sorted({i for i in declared if i is not None}))
 
-    def encode_prompt(self, prompt: str | list[dict[str, str]], system_prompt: str) -> list[int]:
-        """The ids that the model continues. Text is a user's turn, if there is a chat template."""
-        if not self._inner.chat_template:
-            if not isinstance(prompt, str):
-                raise InputError("the prompt is a chat, but the model has no chat template")
-            text = f"{system_prompt}\n\n{prompt}" if system_prompt else prompt
-            return self._inner.encode(text, verbose=False)
+    @property
+    def chat_template(self) -> str | None:
+        return self._inner.get_chat_template() if self._inner.chat_template else None
 
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if system_prompt and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": system_prompt}, *messages]
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        template: str,
+        tools: list[dict[str, Any]] | None,
+        keywords: dict[str, Any],
+    ) -> str:
+        """The text of a chat, up to where the assistant's reply starts."""
         try:
-            text = self._inner.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
+            return self._inner.apply_chat_template(
+                messages,
+                tools,
+                chat_template=template,
+                tokenize=False,
+                add_generation_prompt=True,
+                **keywords,
             )
-        except jinja2.TemplateError as error:
-            raise InputError(f"the chat template refuses the prompt: {error}") from error
-        # The template has written the special tokens; adding them again would double the BOS.
-        return self._inner.encode(text, add_special_tokens=False, verbose=False)
+        except Exception as error:  # A template can raise whatever Python's operators do.
+            raise InputError(f"the chat template fails: {type(error).__name__}: {error}") from error
+
+    def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
+        return self._inner(
+            texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
+        )["input_ids"]
 
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
         return self._inner.decode(list(ids), skip_special_tokens=not special_tokens)
+
+    def use_template(self, template: str | None) -> None:
+        """Replaces the chat template that `save` writes, unless `template` is None."""
+        self._inner.chat_template = template or self._inner.chat_template
 
     def save(self, folder: Path) -> None:
         self._inner.save_pretrained(folder)

@@ -89,9 +89,16 @@ def narrow_params(params: Params, dtype: DTypeLike) -> Params:
 
 
 def export_model(
-    params: Params, source: Path, target: Path, dtype: str, max_shard_size: int = 5 * 10**9
+    params: Params,
+    source: Path,
+    target: Path,
+    dtype: str,
+    max_shard_size: int = 5 * 10**9,
+    *,
+    tokenizer: Tokenizer | None = None,
 ) -> None:
-    """Writes a Hugging Face folder, with the config and tokenizer of the model in `source`.
+    """Writes a Hugging Face folder, with the config of the model in `source`, and its tokenizer
+    unless another is given.
 
     The folder appears only once it is whole, and then replaces whatever is at `target`.
     """
@@ -110,7 +117,7 @@ def export_model(
             shutil.copymode(folder / "config.json", file)
         if (source / "generation_config.json").exists():
             shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
-        Tokenizer(source).save(folder)
+        (tokenizer or Tokenizer(source)).save(folder)
         if target.exists():
             target.rename(Path(scratch) / "old")
         folder.rename(target)

@@ -2,15 +2,16 @@
 
 import asyncio
 import functools
+import importlib
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from jgrpo.errors import InputError
 from jgrpo.rewards.verifiers import verify
-from jgrpo.userfiles import describe, load_function
+from jgrpo.userfiles import describe, load_function, split_function
 
 ARGUMENTS = ("prompts", "completions", "completion_ids")
 
@@ -19,19 +20,26 @@ class RewardError(Exception):
     """Scoring one group failed. Other groups may still succeed."""
 
 
-def run_verifier(name: str, responses: list[str], ground_truth: Any) -> list[float]:
-    try:
-        return [verify(name, response, ground_truth) for response in responses]
-    except Exception as error:
-        raise RewardError(f"the {name} verifier: {type(error).__name__}: {error}") from None
+def load_verifiers(names: Sequence[str]) -> None:
+    if any("reasoning_gym" in name for name in names):
+        importlib.import_module("reasoning_gym")
+
+
+def run_verifiers(checks: Sequence[tuple[str, Any]], responses: list[str]) -> list[float]:
+    """For each response, the sum of its scores under each verifier and ground truth."""
+    rewards = [0.0] * len(responses)
+    for name, ground_truth in checks:
+        try:
+            for i, response in enumerate(responses):
+                rewards[i] += verify(name, response, ground_truth)
+        except Exception as error:
+            raise RewardError(f"the {name} verifier: {type(error).__name__}: {error}") from None
+    return rewards
 
 
 @functools.cache
 def _load(spec: str) -> tuple[Path, Callable[..., Any]]:
-    file, _, name = spec.rpartition(":")
-    if not file or not name.isidentifier():
-        raise InputError(f"reward.function must be written file.py:name, not {spec!r}")
-    path = Path(file).expanduser()
+    path, name = split_function(spec, "reward.function")
     return path, load_function(path, name)
 
 

@@ -17,6 +17,7 @@ _NUMBER = re.compile(
     r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)",
     re.ASCII,
 )
+_EXPONENT = re.compile(r"-?\d(\.\d{1,99})?[eE][+-]\d{1,3}", re.ASCII)  # A spreadsheet's.
 _MAX_DIGITS = 1000
 # What the scorers that evaluate or parse a response as code have in their source.
 _RUNS_CODE = re.compile(r"(?<![\w.])(eval|exec)\(|\bsympy\b|\bparse_expr\b|\bsympify\b")
@@ -37,7 +38,18 @@ def as_number(answer: Any) -> Fraction | None:
     if isinstance(answer, float):  # Its text may have an exponent.
         return Fraction(str(answer)) if abs(answer) < float("inf") else None
     text = _plain(str(answer)).rpartition("####")[2].strip().removeprefix("$")
-    return _value(_NUMBER.fullmatch(text))
+    return Fraction(text) if _EXPONENT.fullmatch(text) else _value(_NUMBER.fullmatch(text))
+
+
+def last_boxed(text: str) -> str | None:
+    """What the last `\\boxed{...}` holds."""
+    _, found, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for brace in re.finditer(r"\\.|[{}]", rest if found else ""):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return rest[: brace.start()].strip()
+    return None
 
 
 def _last_number(response: str, ground_truth: Any) -> float:
@@ -63,7 +75,9 @@ def _exact_match(response: str, ground_truth: Any) -> float:
     is_value = isinstance(ground_truth, str | int) or as_number(ground_truth) is not None
     if not is_value or not _normalised(str(ground_truth)):
         raise InputError(f"the exact_match verifier needs text as the answer, not {ground_truth!r}")
-    return float(_normalised(_final_answer(response)) == _normalised(str(ground_truth)))
+    answer = _final_answer(response)
+    given = {_normalised(answer), _normalised(last_boxed(answer) or "")}
+    return float(_normalised(str(ground_truth)) in given)
 
 
 @functools.lru_cache(maxsize=16)
@@ -89,11 +103,11 @@ def _reasoning_gym(response: str, ground_truth: Any) -> float:
     return float(scorer(_final_answer(response), ground_truth["entry"]))
 
 
-_VERIFIERS = {"gsm8k": _last_number, "exact_match": _exact_match, "reasoning_gym": _reasoning_gym}
+VERIFIERS = {"gsm8k": _last_number, "exact_match": _exact_match, "reasoning_gym": _reasoning_gym}
 
 
 def verify(name: str, response: str, ground_truth: Any) -> float:
     """Scores one response from 0 to 1. Raises `ValueError` if `ground_truth` does not suit."""
-    if name not in _VERIFIERS:
-        raise InputError(f"unknown verifier {name!r}; there are {', '.join(_VERIFIERS)}")
-    return _VERIFIERS[name](response, ground_truth)
+    if name not in VERIFIERS:
+        raise InputError(f"unknown verifier {name!r}; there are {', '.join(VERIFIERS)}")
+    return VERIFIERS[name](response, ground_truth)

@@ -5,13 +5,18 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jgrpo.config.schema import RewardConfig
 from jgrpo.data.problem import Problem
 from jgrpo.errors import InputError
-from jgrpo.rewards.functions import RewardError, check_function, run_function, run_verifier
-from jgrpo.rewards.verifiers import as_number, verify
+from jgrpo.rewards.functions import (
+    RewardError,
+    check_function,
+    load_verifiers,
+    run_function,
+    run_verifiers,
+)
 from jgrpo.rewards.worker import Worker
 from jgrpo.rollout.engine import Response
 
@@ -34,54 +39,34 @@ def count_failures(groups: Sequence[ScoredGroup]) -> dict[str, int]:
     return {"errors": failures["errors"], "timeouts": failures["timeouts"], "unscored": unscored}
 
 
-def _ground_truth(problem: Problem, verifier: str) -> Any:
-    if verifier == "reasoning_gym" and problem.task:
-        entry = {"question": problem.prompt, **problem.columns}
-        return {"task": problem.task.name, "options": problem.task.options, "entry": entry}
-    if problem.columns.get("answer") is None:
-        raise InputError("there is no 'answer' to verify against; add one, or set reward.function")
-    return problem.columns["answer"]
-
-
-def _choose_verifier(name: str, problems: Sequence[Problem]) -> str:
-    """Resolves `auto`, and makes sure that every problem has an answer that suits."""
-    if name == "auto" and problems[0].task:
-        name = "reasoning_gym"
-    elif name == "auto":
-        text = next((p for p in problems if as_number(p.columns.get("answer")) is None), None)
-        name = "gsm8k" if text is None else "exact_match"
-        if text and any(as_number(p.columns.get("answer")) is not None for p in problems):
-            log.warning(
-                "%s has no plain number as its answer, so all rows use %s", text.origin, name
-            )
-    for problem in problems[:1] if name == "reasoning_gym" else problems:
-        try:
-            verify(name, "", _ground_truth(problem, name))
-        except InputError as error:
-            raise InputError(f"{problem.origin}: {error}") from error
-    return name
+def by_source(groups: Sequence[ScoredGroup]) -> dict[str, list[ScoredGroup]]:
+    sources = collections.defaultdict(list)
+    for group in groups:
+        sources[group.problem.source].append(group)
+    return sources
 
 
 class Scorer:
-    """Scores the problems of one source. It checks them, and the function, when it is made."""
+    """Scores problems with the given columns and verifiers. It checks the function when made."""
 
-    def __init__(self, config: RewardConfig, problems: Sequence[Problem]) -> None:
+    def __init__(
+        self, config: RewardConfig, columns: Sequence[str], verifiers: Sequence[str]
+    ) -> None:
         self._config = config
         self._failures = 0
-        self.name = config.function or _choose_verifier(config.verifier, problems)
-        self.max_score = config.max_score if config.function else 1.0
-        warm_up: Callable[[], object]
+        self.name = config.function or ", ".join(verifiers)
+        warm_up: Callable[[], object] = functools.partial(load_verifiers, verifiers)
         if config.function:
-            warm_up = functools.partial(check_function, self.name, list(problems[0].columns))
-        else:
-            warm_up = functools.partial(
-                verify, self.name, "", _ground_truth(problems[0], self.name)
-            )
+            warm_up = functools.partial(check_function, self.name, list(columns))
         self._worker = Worker(warm_up)
         try:
             self._worker.start()
         except RewardError as error:
             raise InputError(f"cannot load {self.name}: {error}") from error
+
+    def max_score(self, problem: Problem) -> float:
+        """The reward that counts as solved."""
+        return self._config.max_score if self._config.function else len(problem.checks)
 
     def score(self, problem: Problem, responses: Sequence[Response]) -> ScoredGroup:
         try:
@@ -106,7 +91,7 @@ class Scorer:
         if self._config.function:
             ids = [response.tokens for response in responses]
             return call(run_function, self.name, problem.prompt, problem.columns, texts, ids)
-        return call(run_verifier, self.name, texts, _ground_truth(problem, self.name))
+        return call(run_verifiers, [tuple(check) for check in problem.checks], texts)
 
     def close(self) -> None:
         self._worker.close()

@@ -1,22 +1,23 @@
 """The stream: prompts in, scored groups with their advantages out."""
 
+import collections
 import itertools
 import math
 import time
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-import grain
 import jax
 import numpy as np
 
+from jgrpo.data.iterator import PromptIterator
 from jgrpo.data.packing import Group, Sample
-from jgrpo.data.problem import Problem
 from jgrpo.ops.advantages import group_advantages
 from jgrpo.rollout.engine import Engine, Request
-from jgrpo.rollout.scoring import ScoredGroup, Scorer, count_failures
+from jgrpo.rollout.scoring import ScoredGroup, Scorer, by_source, count_failures
 
 _advantages = jax.jit(group_advantages, static_argnames="kind")
+_SOURCE_METRICS = ("prompts", "reward/mean", "response/mean_length")
 
 
 class Rollouts(NamedTuple):
@@ -33,7 +34,7 @@ class Stream:
 
     def __init__(
         self,
-        prompts: grain.DatasetIterator[Problem],
+        prompts: PromptIterator,
         engine: Engine,
         scorer: Scorer,
         *,
@@ -42,22 +43,24 @@ class Stream:
         filter_equal_rewards: bool,
     ) -> None:
         self.engine = engine
-        self._prompts, self._scorer, self.drawn = prompts, scorer, 0
+        self.prompts, self._scorer = prompts, scorer
         self._size, self._kind, self._filter = prompts_per_step, advantages, filter_equal_rewards
 
     def get_state(self) -> dict[str, Any]:
-        return {"prompts": self._prompts.get_state(), "drawn": self.drawn}
+        return {"prompts": self.prompts.get_state()}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._prompts.set_state(state["prompts"])
-        self.drawn = state["drawn"]
+        if "drawn" in state:  # Format 1, which had the same order and saved only this count.
+            collections.deque(itertools.islice(self.prompts, state["drawn"]), maxlen=0)
+        else:
+            self.prompts.set_state(state["prompts"])
 
     def next_batch(self) -> Rollouts:
         started = time.perf_counter()
-        problems = list(itertools.islice(self._prompts, self._size))
-        requests = [Request(self.drawn + i, p.tokens) for i, p in enumerate(problems)]
-        self.drawn += len(problems)
-        responses = self.engine.generate(requests)
+        # One by one, so that a step can span the end of an epoch and needs no padding.
+        draws = [d for batch in itertools.islice(self.prompts, self._size) for d in batch.draws]
+        problems = [draw.row for draw in draws]
+        responses = self.engine.generate([Request(d.group_id, d.row.tokens) for d in draws])
         sampled = time.perf_counter()
 
         scored = list(map(self._scorer.score, problems, responses))
@@ -77,6 +80,9 @@ class Stream:
             "time/sample": sampled - started,
             "time/score": time.perf_counter() - sampled,
         }
+        for name, own in by_source(scored).items():
+            summary = _summarise(own) | {"prompts": len(own)}
+            metrics |= {f"source/{name}/{key}": summary[key] for key in _SOURCE_METRICS}
         return Rollouts(scored, advantages, groups, metrics)
 
 

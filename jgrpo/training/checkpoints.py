@@ -11,7 +11,7 @@ from jgrpo.errors import InputError
 from jgrpo.models.decoder import Params
 from jgrpo.training.optimizer import TrainState, init_state
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Checkpoints:
@@ -41,10 +41,10 @@ class Checkpoints:
 
     def progress(self, step: int) -> dict[str, Any]:
         progress = self._restore(step, progress=ocp.args.JsonRestore())["progress"]
-        if progress["format_version"] != FORMAT_VERSION:
+        if progress["format_version"] > FORMAT_VERSION:
             raise InputError(
                 f"{self._folder / str(step)} has format {progress['format_version']}, "
-                f"and this jgrpo reads {FORMAT_VERSION}; upgrade jgrpo"
+                f"and this jgrpo reads up to {FORMAT_VERSION}; upgrade jgrpo"
             )
         return progress
 

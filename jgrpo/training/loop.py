@@ -10,6 +10,7 @@ import numpy as np
 
 from jgrpo import heap
 from jgrpo.config.schema import Config
+from jgrpo.rollout.scoring import by_source
 from jgrpo.rollout.stream import Rollouts, Stream
 from jgrpo.training.checkpoints import Checkpoints
 from jgrpo.training.console import Progress, show_samples
@@ -82,5 +83,9 @@ class Loop:
         metrics, groups = evaluation.run(state.params)
         accuracy = f"{metrics['eval/accuracy']:.1%}"
         log.info("step %d: accuracy %s on %d held-out problems", step, accuracy, len(groups))
+        sources = by_source(groups)
+        for name, own in sources.items() if len(sources) > 1 else ():
+            accuracy = f"{metrics[f'eval/source/{name}/accuracy']:.1%}"
+            log.info("  %s: %s on %d", name, accuracy, len(own))
         show_samples(groups[: self.config.console.samples])
         return metrics

@@ -5,11 +5,10 @@ import math
 from pathlib import Path
 
 from jgrpo.config.schema import Config
-from jgrpo.data.problem import Problem
-from jgrpo.data.prompts import read_problems, tokenize
+from jgrpo.data.loading import Loader, warn_about
+from jgrpo.data.mixture import Mixture
 from jgrpo.errors import InputError
 from jgrpo.models.architecture import Architecture, read_architecture
-from jgrpo.models.hub import model_folder
 from jgrpo.models.tokenizer import Tokenizer
 from jgrpo.ops.sampling import Distribution
 from jgrpo.rollout.decoding import Sampling
@@ -22,22 +21,24 @@ class Plan:
     folder: Path  # With the model's config and tokenizer.
     architecture: Architecture
     tokenizer: Tokenizer
-    train: list[Problem]
-    held_out: list[Problem]
+    chat_template: str | None  # The user's, in place of the model's.
+    train: Mixture
+    held_out: Mixture
     sampling: Sampling
     eval_sampling: Sampling | None
     pack_length: int
 
 
 def make_plan(config: Config) -> Plan:
-    train, held_out = read_problems(config.data)
-    folder = model_folder(config.model.name)
-    architecture, tokenizer = read_architecture(folder), Tokenizer(folder)
-    train, held_out = (tokenize(p, tokenizer.encode_prompt, config.data) for p in (train, held_out))
+    loader = Loader.of(config)
+    architecture, tokenizer = read_architecture(loader.folder), loader.tokenizer
+    train, held_out = loader.load_both()
+    warn_about(train, "data.train")
+    warn_about(held_out, "data.eval")
     rollout = config.rollout
 
     def sampling_for(
-        problems: list[Problem], batch: int, group: int, new: int, distribution: Distribution
+        problems: Mixture, batch: int, group: int, new: int, distribution: Distribution
     ) -> Sampling:
         _check_fit(problems, new, architecture)
         return Sampling(
@@ -47,7 +48,7 @@ def make_plan(config: Config) -> Plan:
             eos_ids=tokenizer.eos_ids,
             slots=min(rollout.slots, batch * group),
             max_prompts=batch,
-            max_prompt_tokens=_round_up(_longest(problems), 16),
+            max_prompt_tokens=_round_up(problems.longest, 16),
         )
 
     distribution = Distribution(
@@ -62,14 +63,15 @@ def make_plan(config: Config) -> Plan:
         eval_sampling = sampling_for(held_out, len(held_out), 1, new, Distribution(temperature=0))
 
     return Plan(
-        folder=folder,
+        folder=loader.folder,
         architecture=architecture,
         tokenizer=tokenizer,
+        chat_template=loader.style.own_template,
         train=train,
         held_out=held_out,
         sampling=sampling,
         eval_sampling=eval_sampling,
-        pack_length=_pack_length(config, _longest(train)),
+        pack_length=_pack_length(config, train.longest),
     )
 
 
@@ -95,23 +97,19 @@ def _round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
 
 
-def _longest(problems: list[Problem]) -> int:
-    return max(len(problem.tokens) for problem in problems)
-
-
-def _check_fit(problems: list[Problem], new_tokens: int, architecture: Architecture) -> None:
-    if _longest(problems) + new_tokens > architecture.context_length:
+def _check_fit(problems: Mixture, new_tokens: int, architecture: Architecture) -> None:
+    if problems.longest + new_tokens > architecture.context_length:
         raise InputError(
-            f"a prompt of {_longest(problems)} tokens and {new_tokens} new ones exceed the "
+            f"a prompt of {problems.longest} tokens and {new_tokens} new ones exceed the "
             f"model's context of {architecture.context_length}; lower max_new_tokens or "
             "data.max_prompt_tokens"
         )
-    for problem in problems:
-        if max(problem.tokens) >= architecture.vocab_size:
-            raise InputError(
-                f"{problem.origin}: token {max(problem.tokens)} is beyond the model's "
-                f"vocab_size ({architecture.vocab_size}); the tokenizer does not match the model"
-            )
+    token, origin = max(part.store.report.top_token for part in problems.parts)
+    if token >= architecture.vocab_size:
+        raise InputError(
+            f"{origin}: token {token} is beyond the model's vocab_size "
+            f"({architecture.vocab_size}); the tokenizer does not match the model"
+        )
 
 
 def _pack_length(config: Config, prompt: int) -> int:

@@ -51,8 +51,8 @@ class MetricsLog:
 class TraceLog:
     """Every response, with the fields and file names of open-instruct's traces, and its text."""
 
-    def __init__(self, workdir: Path, resumed_step: int, model_name: str, dataset: str) -> None:
-        self._folder, self._model_name, self._dataset = workdir / "traces", model_name, dataset
+    def __init__(self, workdir: Path, resumed_step: int, model_name: str) -> None:
+        self._folder, self._model_name = workdir / "traces", model_name
         self._written = 0
         for path in sorted(self._folder.glob("run_rollouts_*.jsonl"), reverse=True):
             if count := _cut_after(path, resumed_step):
@@ -90,10 +90,11 @@ class TraceLog:
                     "reward": group.rewards[i],
                     "advantage": rollouts.advantages[g][i],
                     "finish_reason": response.finish_reason,
-                    "dataset": self._dataset,
-                    "ground_truth": group.problem.columns.get("answer"),
+                    "dataset": group.problem.columns.get("dataset") or group.problem.source,
+                    "ground_truth": group.problem.answer,
                     "request_info": None,
                     "logprobs": response.logprobs,
+                    "source": group.problem.source,
                     "prompt": group.problem.prompt,
                     "response": response.text,
                 }

@@ -10,8 +10,8 @@ from jax.sharding import Mesh
 from jgrpo import runtime
 from jgrpo.config.schema import Config
 from jgrpo.config.validation import idle_settings
-from jgrpo.data.problem import Problem
-from jgrpo.data.prompts import prompt_iterator
+from jgrpo.data.iterator import PromptIterator
+from jgrpo.data.mixture import Mixture
 from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.hub import model_folder
 from jgrpo.models.weights import export_model, load_params, narrow_params, param_shapes
@@ -61,7 +61,12 @@ class _Run:
             log.warning("using %d of the %d devices", mesh.size, jax.device_count())
 
         self.stream = Stream(
-            prompt_iterator(plan.train, seed=config.seed, epochs=epochs_of(config)),
+            PromptIterator(
+                plan.train,
+                seed=config.seed,
+                epochs=epochs_of(config),
+                group_size=config.rollout.group_size,
+            ),
             self._engine(plan.sampling),
             self._scorer("training", plan.train),
             prompts_per_step=config.rollout.prompts_per_step,
@@ -77,13 +82,13 @@ class _Run:
         config, plan = self.config, self.plan
         checkpoints = Checkpoints(workdir, config.checkpoint.keep)
         self.resources.callback(checkpoints.close)
-        identity = workdirs.identity(config, plan.train, plan.folder)
+        identity = workdirs.identity(config, plan)
         done = max(checkpoints.steps(), default=0)
         if done:
             saved = checkpoints.progress(done)
             workdirs.check_resume(saved, identity, workdir)
             self.stream.set_state(saved["stream"])
-        num_steps = last_step(config, len(plan.train), done, self.stream.drawn)
+        num_steps = last_step(config, len(plan.train), done, self.stream.prompts.drawn)
         state = self._initial_state(checkpoints, done)
         workdirs.write_config(workdir, config)
 
@@ -96,11 +101,18 @@ class _Run:
             checkpoints=checkpoints,
             identity=identity,
             metrics=MetricsLog(workdir, done or -1),
-            traces=TraceLog(workdir, done, config.model.name, config.data.train),
+            traces=TraceLog(workdir, done, config.model.name),
         )
         state = loop.run(state, done)
         if num_steps:
-            export_model(state.params, plan.folder, workdir / "export", config.export.dtype)
+            plan.tokenizer.use_template(plan.chat_template)
+            export_model(
+                state.params,
+                plan.folder,
+                workdir / "export",
+                config.export.dtype,
+                tokenizer=plan.tokenizer,
+            )
             log.info("done: the model after step %d is in %s", num_steps, workdir / "export")
 
     def _initial_state(self, checkpoints: Checkpoints, done: int) -> TrainState:
@@ -120,10 +132,11 @@ class _Run:
             self.model, self.plan.tokenizer, self.mesh, sampling, stop=stop, seed=seed
         )
 
-    def _scorer(self, role: str, problems: list[Problem]) -> Scorer:
-        scorer = Scorer(self.config.reward, problems)
+    def _scorer(self, role: str, problems: Mixture) -> Scorer:
+        scorer = Scorer(self.config.reward, list(problems.columns), problems.verifiers)
         self.resources.callback(scorer.close)
-        log.info("%s problems: %d, scored by %s", role, len(problems), scorer.name)
+        parts = ", ".join(f"{len(part.rows)} of {part.source.name}" for part in problems.parts)
+        log.info("%s problems: %s; scored by %s", role, parts, scorer.name)
         return scorer
 
     def _updater(self) -> Updater:

@@ -2,20 +2,18 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
-import numpy as np
 
 from jgrpo.config.keys import flatten
 from jgrpo.config.schema import Config
-from jgrpo.data.problem import Problem
 from jgrpo.errors import InputError
+from jgrpo.training.plan import Plan
 from jgrpo.userfiles import read_json
 
 log = logging.getLogger(__name__)
@@ -44,7 +42,18 @@ def claim(workdir: Path) -> Iterator[None]:
 
 
 def _settings(config: Config) -> dict[str, Any]:
+    sources = {"train": _described(config.data.train), "eval": _described(config.data.eval)}
+    config = dataclasses.replace(config, data=dataclasses.replace(config.data, **sources))
     return json.loads(json.dumps(dataclasses.asdict(config)))
+
+
+def _described(source: Any) -> Any:
+    """Rows that were given in Python stay out of the record."""
+    if isinstance(source, str | Path):
+        return str(source)
+    if isinstance(source, list | tuple) and source and not isinstance(source[0], dict):
+        return [_described(part) for part in source]
+    return f"<{len(source)} rows in Python>"
 
 
 def write_config(workdir: Path, config: Config) -> None:
@@ -53,16 +62,14 @@ def write_config(workdir: Path, config: Config) -> None:
     scratch.replace(workdir / "config.json")
 
 
-def identity(config: Config, problems: Sequence[Problem], model_folder: Path) -> dict[str, Any]:
+def identity(config: Config, plan: Plan) -> dict[str, Any]:
     """What a checkpoint records about its run."""
-    digest = hashlib.sha256()
-    for problem in problems:
-        digest.update(np.array([len(problem.tokens), *problem.tokens], "<i4").tobytes())
     is_local = Path(config.model.name).expanduser().is_dir()
     return {
         "config": _settings(config),
-        "prompts_sha256": digest.hexdigest(),
-        "model": str(model_folder.resolve()) if is_local else config.model.name,
+        "prompts_sha256": plan.train.sha256,
+        "model": str(plan.folder.resolve()) if is_local else config.model.name,
+        "chat_template": plan.chat_template,
     }
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import transformers
 
+from jgrpo.data import load_problems
 from jgrpo.models.hub import model_folder
-from jgrpo.models.tokenizer import Tokenizer
 from jgrpo.models.weights import export_model
 from tests import tiny
 
@@ -76,7 +76,7 @@ def test_tiny_models_load_and_export(tmp_path, family, tied):
 def test_smollm2_loads_and_exports(tmp_path):
     source = model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
     question = "Ana has 17 pens and gives 9 away. How many are left?"
-    tokens = Tokenizer(source).encode_prompt(question, "")
+    tokens = list(load_problems([{"prompt": question}], source)[0].tokens)
     model, params = tiny.load(source)
     assert_same_logits(source, model, params, tokens)
 

@@ -1,27 +1,17 @@
+import json
+
 import pytest
 
 from jgrpo.errors import InputError
 from jgrpo.models.tokenizer import Tokenizer
 from tests import tiny
 
-
-def seen(tokenizer, prompt, system_prompt=""):
-    return tokenizer.decode(tokenizer.encode_prompt(prompt, system_prompt), special_tokens=True)
-
-
-def test_a_chat_has_one_bos_and_one_system_message(tiny_folder):
-    tokenizer = Tokenizer(tiny_folder)
-    assert seen(tokenizer, "1+2") == "<s>u:1+2<end>a:"
-    assert seen(tokenizer, "1+2", "cc") == "<s>s:cc<end>u:1+2<end>a:"
-    chat = [{"role": "system", "content": "b"}, {"role": "user", "content": "3"}]
-    assert seen(tokenizer, chat, "cc") == "<s>s:b<end>u:3<end>a:"
-
-
-def test_a_base_model_gets_plain_text_with_its_bos(tmp_path):
-    tokenizer = Tokenizer(tiny.write_config(tmp_path, template=None))
-    assert seen(tokenizer, "1+2", "cc") == "<s>cc\n\n1+2"
-    with pytest.raises(InputError, match="no chat template"):
-        seen(tokenizer, [{"role": "user", "content": "3"}])
+CUSTOM = """
+import pathlib, transformers
+pathlib.Path({marker!r}).touch()
+class Custom(transformers.PreTrainedTokenizerFast):
+    pass
+"""
 
 
 def test_every_declared_eos_counts(tiny_folder):
@@ -31,3 +21,17 @@ def test_every_declared_eos_counts(tiny_folder):
 def test_a_folder_without_a_tokenizer(tmp_path):
     with pytest.raises(InputError, match=r"no tokenizer\.json"):
         Tokenizer(tmp_path)
+
+
+def test_custom_code_runs_only_when_it_is_trusted(tmp_path):
+    folder, marker = tiny.write_config(tmp_path / "model"), tmp_path / "ran"
+    (folder / "custom.py").write_text(CUSTOM.format(marker=str(marker)))
+    custom = {"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": [None, "custom.Custom"]}}
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | custom))
+    with pytest.raises(InputError, match=r"needs model\.trust_remote_code"):
+        Tokenizer(folder)
+    assert not marker.exists()
+    tokenizer = Tokenizer(folder, trust_remote_code=True)
+    assert marker.exists()
+    assert tokenizer.encode(["1"], add_special_tokens=True) == [[tiny.BOS, 5]]

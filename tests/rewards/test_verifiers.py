@@ -22,6 +22,7 @@ from jgrpo.rewards import verify
         (".5", 0.5, 1),
         ("0.00001", 1e-5, 1),
         ("18", "9 * 2 = 18\n#### 18", 1),
+        ("42", "4.2E+01", 1),
         ("", "0", 0),
         pytest.param("9" * 10_000, "9", 0, id="huge"),
     ],
@@ -37,6 +38,8 @@ def test_gsm8k_compares_the_last_number_by_value(response, answer, score):
         ("<answer>no</answer> <answer>yes</answer>", "Yes", 1),
         ("yes and no", "yes", 0),
         ("7", "007", 0),
+        (r"So \boxed{1}, no: $\boxed{\{\frac{1}{2}\}}$.", r"\{\frac{1}{2}\}", 1),
+        (r"\boxed{yes", "yes", 0),
     ],
 )
 def test_exact_match(response, answer, score):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jgrpo import runtime
+from jgrpo.data import load_problems
 from jgrpo.data.packing import Group, Sample, pack
 from jgrpo.models.hub import model_folder
 from jgrpo.models.tokenizer import Tokenizer
@@ -81,7 +82,8 @@ def test_sampler_and_trainer_agree_on_smollm2(generate, distribution):
     folder = model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
     model, tokenizer = tiny.load(folder), Tokenizer(folder)
     questions = ["What is 17 + 25?", "Tell me a story.", "Why is the sky blue?", "Name a fruit."]
-    requests = [Request(i, tokenizer.encode_prompt(q, "")) for i, q in enumerate(questions)]
+    problems = load_problems([{"prompt": question} for question in questions], folder)
+    requests = [Request(i, problem.tokens) for i, problem in enumerate(problems)]
     sizes = {"slots": 12, "max_prompt_tokens": 48, "eos_ids": tokenizer.eos_ids}
     groups = generate(requests, model, distribution=distribution, **sizes)
     gaps = mismatch(*model, distribution, requests, groups)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jgrpo.config.schema import RewardConfig
-from jgrpo.data.problem import Problem
+from jgrpo.data.problem import Check, Problem
 from jgrpo.errors import InputError
 from jgrpo.rollout.engine import Response
 from jgrpo.rollout.scoring import Scorer, count_failures
@@ -25,7 +25,7 @@ def scorer_of(tmp_path):
         def make(source, **settings):
             (tmp_path / "reward.py").write_text(textwrap.dedent(source))
             config = RewardConfig(function=f"{tmp_path}/reward.py:f", **settings)
-            return stack.enter_context(contextlib.closing(Scorer(config, [PROBLEM])))
+            return stack.enter_context(contextlib.closing(Scorer(config, ["answer"], [])))
 
         yield make
     assert not multiprocessing.active_children()
@@ -38,6 +38,7 @@ def test_a_function_is_called_as_in_trl_in_a_process_without_jax(scorer_of):
             signal.signal(signal.SIGALRM, print)  # Works only in a main thread.
             assert "jax" not in sys.modules
             assert completion_ids == [[5, 0], [5, 1]] and answer == ["2", "2"]
+            assert prompts[0] is prompts[1]
             if prompts == ["1+1", "1+1"]:
                 return [completions[0] == "2", None]
             return [len(c[0]["content"]) * (c[0]["role"] == "assistant") for c in completions]
@@ -96,16 +97,8 @@ def test_a_function_that_cannot_work_fails_at_once(scorer_of, source, message):
         scorer_of(source)
 
 
-@pytest.mark.parametrize(("answer", "name"), [(2, "gsm8k"), ("two", "exact_match")])
-def test_auto_picks_a_verifier_by_the_answers(answer, name):
-    problems = [PROBLEM, Problem("a", {"answer": answer}, "row 2")]
-    with contextlib.closing(Scorer(RewardConfig(), problems)) as scorer:
-        assert scorer.name == name
-        assert scorer.score(PROBLEM, responses("2", "3")).rewards == [1, 0]
-
-
-@pytest.mark.parametrize(("answer", "message"), [(None, "no 'answer'"), ("two", "needs a number")])
-def test_every_answer_is_checked_beforehand(answer, message):
-    problems = [PROBLEM, Problem("a", {"answer": answer}, "row 2")]
-    with pytest.raises(InputError, match=f"row 2: .*{message}"):
-        Scorer(RewardConfig(verifier="gsm8k"), problems)
+def test_the_scores_of_a_rows_verifiers_add_up():
+    problem = Problem("a", {}, "", checks=(Check("gsm8k", 2), Check("exact_match", "2 cats")))
+    with contextlib.closing(Scorer(RewardConfig(), [], ["gsm8k + exact_match"])) as scorer:
+        assert scorer.score(problem, responses("2 cats", "2", "3")).rewards == [2, 1, 0]
+        assert scorer.max_score(problem) == 2

@@ -24,7 +24,7 @@ def test_traces_go_on_in_the_right_file_after_a_resume(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "_TRACES_PER_FILE", 4)
     group = ScoredGroup(Problem("a", {}, ""), [Response([1], [0.0], "stop", "")] * 3, [0.0] * 3)
     for resumed, steps in [(0, [1, 2, 3, 4]), (2, [3])]:
-        log = records.TraceLog(tmp_path, resumed, "model", "data")
+        log = records.TraceLog(tmp_path, resumed, "model")
         for step in steps:
             log.write(step, Rollouts([group], [[0.0] * 3], [], {}))
     files = sorted(tmp_path.glob("traces/*rollouts*"))

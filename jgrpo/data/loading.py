@@ -1,0 +1,157 @@
+"""From the `data` keys to problems, through the cache."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib.metadata
+import logging
+import os
+from collections.abc import Iterator, Set
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jgrpo.config.keys import freeze, to_config_dict
+from jgrpo.config.schema import Config, DataConfig, ModelConfig
+from jgrpo.config.validation import validate
+from jgrpo.data.checks import Checker
+from jgrpo.data.formats import Formats
+from jgrpo.data.mixture import Mixture, Part, take
+from jgrpo.data.prepare import prepare
+from jgrpo.data.prompts import Encoder, style_of
+from jgrpo.data.readers.dispatch import open_source
+from jgrpo.data.readers.files import file_hash
+from jgrpo.data.readers.reader import Role
+from jgrpo.data.report import Report
+from jgrpo.data.source import Source, parse_sources
+from jgrpo.data.store import Entry, open_store
+from jgrpo.data.transforms import Transforms, code_identity
+from jgrpo.errors import InputError
+from jgrpo.models.hub import model_folder
+from jgrpo.userfiles import cache_home
+
+if TYPE_CHECKING:
+    from jgrpo.models.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_TOKENIZER_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py")
+_CODE = ("data/**/*.py", "models/tokenizer.py", "rewards/verifiers.py")
+_LIBRARIES = ("transformers", "tokenizers", "jinja2", "reasoning-gym")
+
+
+def load_problems(
+    source: Any, model: str, *, trust_remote_code: bool = False, **settings: Any
+) -> Mixture:
+    """The tokenised problems of `source`, as a sequence, for a loop of your own.
+
+    Args:
+      source: Whatever `data.train` takes.
+      model: The hub id or folder of the model, whose weights are not loaded.
+      trust_remote_code: Whether the tokenizer may run code that comes with the model.
+      **settings: Other keys of `data`, such as `system_prompt`.
+    """
+    values = {f"data.{name}": value for name, value in settings.items()}
+    values |= {"data.train": source, "model.name": str(model)}
+    values |= {"model.trust_remote_code": trust_remote_code}
+    config = freeze(Config, to_config_dict(Config, values))
+    validate(config)
+    if config.data.eval:
+        raise InputError("load_problems reads one source; call it again for the evaluation data")
+    problems = Loader(config.data, config.model, verifier=None).load(source, "train")
+    warn_about(problems, "data")
+    return problems
+
+
+def warn_about(problems: Mixture, key: str) -> None:
+    for part in problems.parts:
+        for line in part.store.report.warnings():
+            log.warning("%s, of %s rows: %s", key, f"{part.store.report.read:,}", line)
+
+
+class Loader:
+    """`verifier` is for the rows that name none. If it is None, no row needs an answer."""
+
+    def __init__(self, config: DataConfig, model: ModelConfig, verifier: str | None) -> None:
+        self._config, self._model, self._verifier = config, model, verifier
+        self.style = style_of(config)
+
+    @classmethod
+    def of(cls, config: Config) -> "Loader":
+        verifier = None if config.reward.function else config.reward.verifier
+        return cls(config.data, config.model, verifier)
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        """With the model's config and tokenizer."""
+        return model_folder(self._model.name, code=self._model.trust_remote_code)
+
+    @functools.cached_property
+    def tokenizer(self) -> "Tokenizer":
+        from jgrpo.models.tokenizer import Tokenizer  # transformers: cached data does without.
+
+        return Tokenizer(self.folder, trust_remote_code=self._model.trust_remote_code)
+
+    def load_both(self) -> tuple[Mixture, Mixture]:
+        """The training problems and the held-out ones."""
+        held_out = self.load(self._config.eval, "eval") if self._config.eval else Mixture([])
+        train = self.load(self._config.train, "train", frozenset(held_out.keys.tolist()))
+        if len(shared := np.flatnonzero(np.isin(held_out.keys, train.keys))):
+            log.warning(
+                "%d of the %d prompts of data.eval are in data.train too, so are not held out "
+                "(first: %s)",
+                len(shared),
+                len(held_out),
+                held_out[shared[0]].origin,
+            )
+        return train, held_out
+
+    def load(self, given: Any, role: Role, held_out: Set[int] = frozenset()) -> Mixture:
+        return Mixture([self._part(source, role, held_out) for source in parse_sources(given)])
+
+    def _part(self, source: Source, role: Role, held_out: Set[int]) -> Part:
+        config, verifier = self._config, self._verifier
+        if source.verifier and verifier is None:
+            log.warning("%s: its verifier has no effect, since none gives the reward", source.name)
+        columns = (
+            source.prompt_column or config.prompt_column,
+            source.answer_column or config.answer_column,
+        )
+        formats = Formats(*columns) if source.kind != "gym" or config.transform else Formats("", "")
+        reader = open_source(source, role, formats.known, held_out)
+
+        def entries(report: Report) -> Iterator[list[Entry]]:
+            return prepare(
+                reader.rows(report),
+                source,
+                report,
+                transforms=Transforms(config.transform),
+                formats=formats,
+                checker=Checker(source.verifier, verifier, report) if verifier else None,
+                encoder=Encoder(self.tokenizer, self.style, report),
+            )
+
+        own = dataclasses.replace(source, location=None, amount=1)
+        path = self._cache_path(reader.identity, own, columns) if config.cache else None
+        return take(source, *open_store(path, entries))
+
+    def _cache_path(self, *identity: object) -> Path:
+        folder = os.path.expanduser(self._config.cache_dir)
+        fingerprint = hashlib.sha256(ascii((identity, self._identity)).encode()).hexdigest()
+        return Path(folder or cache_home() / "data") / f"{fingerprint[:32]}.arrow"
+
+    @functools.cached_property
+    def _identity(self) -> object:
+        """All that decides what becomes of a row, apart from its source."""
+        package = Path(__file__).parents[1]
+        files = [
+            *(path for pattern in _TOKENIZER_FILES for path in sorted(self.folder.glob(pattern))),
+            *(path for pattern in _CODE for path in sorted(package.glob(pattern))),
+        ]
+        return (
+            [(path.name, file_hash(path)) for path in files],
+            [importlib.metadata.version(name) for name in _LIBRARIES],
+            (self._config.transform, code_identity(self._config.transform)),
+            (self.style, self._verifier, self._model.trust_remote_code),
+        )

@@ -1,0 +1,93 @@
+"""The problems of several sources, each in its amount, as one sequence."""
+
+import bisect
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jgrpo.data.problem import Problem
+from jgrpo.data.source import Source
+from jgrpo.data.store import Store
+from jgrpo.errors import InputError
+
+_SAMPLE_SEED = 42  # Not the run's, so that runs share their data and their evaluation.
+_MAX_ROWS = 10**9
+
+
+class Part(NamedTuple):
+    source: Source
+    store: Store
+    rows: Int[np.ndarray, " rows"]  # Of the store, with repeats where it is oversampled.
+    was_cached: bool
+
+
+def take(source: Source, store: Store, was_cached: bool) -> Part:
+    """Whole copies of the source, and then a seeded sample without replacement."""
+    size, wanted = len(store), source.rows_wanted(len(store))
+    if not size:
+        causes = "; ".join(store.report.warnings())
+        where = source.name if source.kind == "python" else source.location
+        raise InputError(f"{where} has no rows" + (f" to use: {causes}" if causes else ""))
+    if not 0 < wanted <= _MAX_ROWS:
+        raise InputError(
+            f"{source.name}: its fraction or count gives {wanted:,} of its {size:,} rows, and "
+            f"must give from 1 to {_MAX_ROWS:,}"
+        )
+    copies, rest = divmod(wanted, size)
+    # RandomState's streams are frozen, so a resume gets the same rows under any NumPy.
+    sample = np.random.RandomState(_SAMPLE_SEED).permutation(size if rest else 0)[:rest]
+    rows = np.concatenate([np.tile(np.arange(size), copies), np.sort(sample)])
+    return Part(source, store, rows, was_cached)
+
+
+class Mixture(Sequence[Problem]):
+    """A source for Grain. Every problem has every column, with None where its row has none."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = parts
+        self.columns = {name: None for part in parts for name in part.store.report.columns}
+        self._starts = [0, *itertools.accumulate(len(part.rows) for part in parts)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: Any) -> Any:
+        index = range(len(self))[index]
+        if isinstance(index, range):
+            return [self[i] for i in index]
+        number = bisect.bisect(self._starts, index) - 1
+        part = self.parts[number]
+        problem = part.store[int(part.rows[index - self._starts[number]])]
+        return dataclasses.replace(problem, columns=self.columns | problem.columns)
+
+    @property
+    def longest(self) -> int:
+        """The most tokens in a prompt."""
+        return max(int(part.store.lengths[part.rows].max()) for part in self.parts)
+
+    @property
+    def keys(self) -> Int[np.ndarray, " problems"]:
+        """`key_of` each prompt."""
+        return np.concatenate([np.zeros(0, int), *(p.store.keys[p.rows] for p in self.parts)])
+
+    @property
+    def verifiers(self) -> list[str]:
+        """Those that score the rows; `a + b` where a row has several."""
+        tallies = (part.store.report.verifiers for part in self.parts)
+        return list(dict.fromkeys(name for tally in tallies for name in tally.counts))
+
+    @property
+    def sha256(self) -> str:
+        """Changes with any prompt's tokens or place."""
+        hashes = [
+            part.store.report.tokens_sha256
+            + (f" x {len(part.rows)}" if len(part.rows) != len(part.store) else "")
+            for part in self.parts
+        ]
+        joined = " + ".join(hashes)
+        return hashlib.sha256(joined.encode()).hexdigest() if " " in joined else joined

@@ -1,0 +1,1 @@
+"""Rows from files, Hugging Face datasets, reasoning-gym tasks and Python lists."""

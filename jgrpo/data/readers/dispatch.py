@@ -1,0 +1,70 @@
+"""The reader for a source.
+
+`datasets` and reasoning-gym take a second each to import, so only the sources that use them do.
+"""
+
+import hashlib
+import os
+import pickle
+from collections.abc import Collection, Iterator, Sequence, Set
+from pathlib import Path
+from typing import Any
+
+from jgrpo.data.problem import Row
+from jgrpo.data.readers.files import open_files
+from jgrpo.data.readers.reader import Reader, Role
+from jgrpo.data.report import Report
+from jgrpo.data.source import Source
+from jgrpo.errors import InputError
+
+
+def open_source(source: Source, role: Role, known: Collection[str], held_out: Set[int]) -> Reader:
+    """`known` are the names of the columns; `held_out`, the keys that no task may generate."""
+    location, options = source.location, source.options
+    if source.kind == "gym":
+        return _open_task(location, options, role, held_out)
+    if isinstance(location, list | tuple):
+        return _open_list(location, source.name)
+    folder = Path(os.path.expanduser(location)) if source.kind == "files" else None
+    if folder and not _is_saved_dataset(folder):
+        return open_files(location, options, role, known)
+
+    from jgrpo.data.readers import hub
+
+    if folder:
+        return hub.open_saved(folder, options, role)
+    if source.kind == "hub":
+        return hub.open_hub(location, options, role)
+    return hub.open_dataset(location, source.name)
+
+
+def _is_saved_dataset(folder: Path) -> bool:
+    def has(name: str) -> bool:
+        return os.path.isfile(folder / name)
+
+    return has("dataset_dict.json") or (has("state.json") and has("dataset_info.json"))
+
+
+def _open_task(name: str, options: dict[str, Any], role: Role, held_out: Set[int]) -> Reader:
+    def rows(_: Report) -> Iterator[Row]:
+        from jgrpo.data.readers import gym
+
+        return gym.generate(name, options, role, held_out)
+
+    return Reader((name, role, sorted(held_out)), rows)
+
+
+def _open_list(items: Sequence[Any], name: str) -> Reader:
+    digest = hashlib.sha256()
+    for index, item in enumerate(items):
+        if not isinstance(item, dict):
+            raise InputError(f"{name}, index {index}: expected a dict, not {item!r:.40}")
+        try:
+            digest.update(pickle.dumps(item))
+        except Exception as error:  # Any object may raise anything.
+            raise InputError(f"{name}, index {index}: cannot be pickled: {error}") from error
+
+    def rows(_: Report) -> Iterator[Row]:
+        return (Row(item, f"{name}, index {index}") for index, item in enumerate(items))
+
+    return Reader(digest.hexdigest(), rows)

@@ -1,0 +1,61 @@
+"""Rows from Hugging Face's `datasets`: by id, from a folder that it saved, or already loaded."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from jgrpo.data.problem import Row
+from jgrpo.data.readers.reader import Reader, Role, choose_split
+from jgrpo.data.report import Report
+from jgrpo.errors import InputError
+
+
+def open_hub(name: str, options: dict[str, Any], role: Role) -> Reader:
+    """`datasets` runs no code from the hub."""
+    split = options.get("split")
+    try:
+        dataset = datasets.load_dataset(
+            name, options.get("subset"), split=split, revision=options.get("revision")
+        )
+    except Exception as error:  # Its failures have no common base: ids, HTTP, network, disk.
+        cause = " ".join(str(error.__cause__ or error).split())[:400] or type(error).__name__
+        raise InputError(f"{name} is not a file, and the hub did not supply it: {cause}") from error
+    split = split or choose_split(dataset, role, name)
+    return open_dataset(dataset[split] if isinstance(dataset, dict) else dataset, f"{name} {split}")
+
+
+def open_saved(folder: Path, options: dict[str, Any], role: Role) -> Reader:
+    """A folder that `save_to_disk` wrote."""
+    try:
+        dataset = datasets.load_from_disk(str(folder))
+    except Exception as error:
+        raise InputError(f"cannot read {folder}: {type(error).__name__}: {error}") from error
+    has_splits = isinstance(dataset, dict)
+    if idle := [name for name in options if name != "split" or not has_splits]:
+        raise InputError(f"{folder} is a saved dataset, and has no {idle[0]}")
+    if not has_splits:
+        return open_dataset(dataset, str(folder))
+    split = options.get("split") or choose_split(dataset, role, str(folder))
+    if split not in dataset:
+        raise InputError(f"{folder} has no split {split!r}, only {', '.join(dataset)}")
+    return open_dataset(dataset[split], f"{folder} {split}")
+
+
+def open_dataset(dataset: datasets.Dataset, where: str) -> Reader:
+    # Before any row is read, because decoding one needs libraries that may be missing.
+    for name, feature in dataset.features.items():
+        if re.search(r"\b(Image|Video|Audio|Pdf)\(", repr(feature)):
+            raise InputError(
+                f"{where}: the column {name!r} holds images or other media, and jgrpo trains on "
+                "text only; remove the column"
+            )
+    plain = dataset if dataset.format["type"] in (None, "custom") else dataset.with_format(None)
+
+    def rows(_: Report) -> Iterator[Row]:
+        for index, values in enumerate(plain):
+            yield Row(values, f"{where}, index {index}")
+
+    return Reader((where, dataset._fingerprint), rows)

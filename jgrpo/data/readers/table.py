@@ -1,0 +1,134 @@
+"""Rows from CSV and TSV, as spreadsheets save them and people type them. Every cell is text."""
+
+import csv
+import itertools
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from jgrpo.data.formats import plain_name
+from jgrpo.data.limits import MAX_ROW_SIZE, TOO_LARGE
+from jgrpo.data.problem import Row
+from jgrpo.data.readers.text import read_lines
+from jgrpo.data.report import Report
+from jgrpo.errors import InputError
+
+_HEADER_WITHIN = 30  # Lines.
+_DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|"}
+_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
+_FAILED_FORMULA = re.compile(r"#(N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL|SPILL)!)")
+# A number that means something else, or nothing, unless the comma is the decimal mark.
+_COMMA_NUMBER = re.compile(r"-?([1-9]\d{0,2}([. \xa0]\d{3})+(,\d+)?|\d+,\d+)")
+
+
+def read_table(
+    path: Path,
+    report: Report,
+    *,
+    known: Collection[str],
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+) -> Iterator[Row]:
+    """The header is the line near the top with the most of the `known` column names."""
+    if decimal not in (None, "comma", "point"):
+        raise InputError(f"{path}: decimal must be comma or point, not {decimal!r}")
+    lines = read_lines(path, encoding, report)
+    start = list(itertools.islice(lines, _HEADER_WITHIN))
+    if not start:
+        return
+    above, delimiter = _find_header(start, _candidates(path, delimiter), known)
+    for number, line in enumerate(start[:above], start=1):
+        if line.replace(delimiter, "").strip():
+            report.notes.add("lines above the header, skipped", f"{path}, line {number}")
+    decimal = decimal or (None if delimiter == ";" else "point")
+
+    records = _records(itertools.chain(start[above:], lines), delimiter, path, above)
+    origin, header = next(records, ("", []))
+    names = _names(header, origin)
+    for (origin, cells), following in itertools.pairwise(itertools.chain(records, [("", [])])):
+        if cells == header or (cells == ["```"] and not following[0]):
+            report.notes.add("repeated headers and closing code fences, skipped", origin)
+            continue
+        if not following[0] and _TOTAL.fullmatch(next(filter(None, cells))):
+            raise InputError(f"{origin}: the last row looks like a spreadsheet's total; remove it")
+        try:
+            yield Row(_values(names, cells, decimal), origin)
+        except InputError as error:
+            raise InputError(f"{origin}: {error}") from None
+
+
+def _candidates(path: Path, delimiter: str | None) -> str:
+    """The delimiters to try, the likeliest first."""
+    if delimiter is None:
+        return "\t,;|" if re.search(r"\.(tsv|tab|txt)(\.gz)?$", path.name.lower()) else ",;\t|"
+    if len(delimiter := _DELIMITERS.get(delimiter, delimiter)) != 1:
+        raise InputError(f"{path}: delimiter must be one character or {', '.join(_DELIMITERS)}")
+    return delimiter
+
+
+def _find_header(lines: list[str], delimiters: str, known: Collection[str]) -> tuple[int, str]:
+    """The number of lines above the header, and the delimiter."""
+
+    def cells(index: int, delimiter: str) -> list[str]:
+        row = next(csv.reader([lines[index][:100_000]], delimiter=delimiter, skipinitialspace=True))
+        return [plain_name(cell) for cell in row if cell.strip()]
+
+    tried = {(i, d): cells(i, d) for i in range(len(lines)) for d in delimiters}
+    found = {place: len(set(row).intersection(known)) for place, row in tried.items()}
+    if any(found.values()):
+        return max(found, key=lambda place: (found[place], -place[0], len(tried[place])))
+    first = next((i for (i, _), row in tried.items() if row), 0)
+    return first, max(delimiters, key=lambda d: len(tried[first, d]))
+
+
+def _records(
+    lines: Iterable[str], delimiter: str, path: Path, above: int
+) -> Iterator[tuple[str, list[str]]]:
+    """The rows that are not blank, each with the line that it starts on."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        origin = f"{path}, line {above + reader.line_num + 1}"
+        try:
+            cells = [unicodedata.normalize("NFC", cell).strip() for cell in next(reader)]
+        except StopIteration:
+            return
+        except csv.Error as error:
+            cause = (
+                'a quote is left open, or text follows it. Put a cell in "quotes" whole, and '
+                "double the quotes inside it"
+            )
+            raise InputError(f"{origin}: {TOO_LARGE if 'limit' in str(error) else cause}") from None
+        if any(cells):
+            yield origin, cells
+
+
+def _names(header: list[str], origin: str) -> list[str]:
+    names = [plain_name(cell) for cell in header]
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise InputError(f"{origin}: the header has two columns named {twice[0]!r}")
+    return names
+
+
+def _values(names: list[str], cells: list[str], decimal: str | None) -> dict[str, str | None]:
+    if any(cells[len(names) :]) or any(names[len(cells) :]):
+        raise InputError(
+            f"the header has {len(names)} cells and this row has {len(cells)}. Put a cell "
+            'that holds the delimiter in "quotes"'
+        )
+    values: dict[str, str | None] = {}
+    for number, (name, cell) in enumerate(zip(names, cells, strict=False), start=1):
+        if _FAILED_FORMULA.fullmatch(cell):
+            raise InputError(f"{name!r} holds {cell}, a spreadsheet's failed formula")
+        if decimal != "point" and _COMMA_NUMBER.fullmatch(cell):
+            if decimal is None:
+                raise InputError(
+                    f"{cell} can be read two ways in a file with semicolons; add :decimal=comma "
+                    "if the comma is the decimal mark, or :decimal=point to keep cells as they are"
+                )
+            cell = re.sub(r"[. \xa0]", "", cell).replace(",", ".")
+        if name or cell:
+            values[name or f"column_{number}"] = cell or None
+    return values

@@ -1,0 +1,36 @@
+"""What became of a source's rows."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+
+
+@dataclasses.dataclass
+class Tally:
+    """Counts by reason, with the first place where each was met."""
+
+    counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    first: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def add(self, reason: str, origin: str) -> None:
+        self.counts[reason] += 1
+        self.first.setdefault(reason, origin)
+
+    def lines(self) -> Iterator[str]:
+        for reason, count in self.counts.items():
+            yield f"{reason}: {count:,} (first: {self.first[reason]})"
+
+
+@dataclasses.dataclass
+class Report:
+    read: int = 0
+    dropped: Tally = dataclasses.field(default_factory=Tally)
+    notes: Tally = dataclasses.field(default_factory=Tally)  # Worth a look, though no row is lost.
+    formats: Tally = dataclasses.field(default_factory=Tally)
+    verifiers: Tally = dataclasses.field(default_factory=Tally)
+    columns: dict[str, None] = dataclasses.field(default_factory=dict)  # An ordered set.
+    top_token: tuple[int, str] = (0, "")  # The highest id, and a row that has it.
+    tokens_sha256: str = ""
+
+    def warnings(self) -> list[str]:
+        return [*(f"rows dropped, {line}" for line in self.dropped.lines()), *self.notes.lines()]

@@ -1,0 +1,114 @@
+"""What `data.train` and `data.eval` name: sources, written `WHERE:option=value + WHERE ...`."""
+
+import collections
+import dataclasses
+import glob
+import math
+import os
+import re
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Literal
+
+from jgrpo.config.validation import is_dataset
+from jgrpo.data.options import literal, split_options
+from jgrpo.errors import InputError
+
+Kind = Literal["files", "hub", "gym", "python"]
+
+_SHARED_OPTIONS = "name", "fraction", "count", "prompt_column", "answer_column", "verifier"
+_OPTIONS = {
+    "files": ("split", "encoding", "delimiter", "decimal"),
+    "hub": ("subset", "split", "revision"),
+}
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_DATA_SUFFIX = re.compile(r"(\.(jsonl?|ndjson|[ct]sv|tab|txt|parquet|gz))+$", re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    kind: Kind
+    location: Any  # A path or pattern, a hub id, a task's name, or the rows themselves.
+    name: str
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # The reader's.
+    prompt_column: str = ""
+    answer_column: str = ""
+    verifier: str = ""
+    amount: Fraction | int = Fraction(1)  # A share of the rows, or a count.
+
+    def rows_wanted(self, available: int) -> int:
+        return self.amount if isinstance(self.amount, int) else math.floor(self.amount * available)
+
+
+def parse_sources(given: Any) -> list[Source]:
+    """The sources of a mixture, each with a name of its own."""
+    sources, seen = [], collections.Counter[str]()
+    for source in _flatten(given):
+        seen[source.name] += 1
+        name = source.name if seen[source.name] == 1 else f"{source.name}#{seen[source.name]}"
+        sources.append(dataclasses.replace(source, name=name))
+    return sources
+
+
+def _flatten(given: Any) -> Iterator[Source]:
+    if isinstance(given, str | os.PathLike):
+        text = os.fspath(given)
+        yield from map(_parse, [text] if _exists(text) else re.split(r"\s+\+\s+", text.strip()))
+    elif isinstance(given, list | tuple) and given and not isinstance(given[0], dict):
+        for part in given:
+            yield from _flatten(part)
+    elif isinstance(given, list | tuple) or is_dataset(given):
+        yield Source("python", given, "rows")
+    else:
+        raise InputError(f"a mixture holds text, lists of dicts or datasets, not {given!r:.60}")
+
+
+def _exists(text: str) -> bool:
+    return os.path.exists(os.path.expanduser(text))
+
+
+def _parse(text: str) -> Source:
+    kind, location, typed = _split(text)
+    options = split_options(typed)
+    shared = {name: options.pop(name).strip("'\"") for name in _SHARED_OPTIONS if name in options}
+    if kind == "gym":
+        own = {name: literal(value) for name, value in options.items()}
+    elif unknown := [name for name in options if name not in _OPTIONS[kind]]:
+        known = ", ".join(_SHARED_OPTIONS + _OPTIONS[kind])
+        raise InputError(f"{location} has no option {unknown[0]!r}; it has {known}")
+    else:
+        own = {name: value.strip("'\"") for name, value in options.items()}
+    amount = _amount(shared.pop("fraction", None), shared.pop("count", None), text)
+    name = shared.pop("name", None) or _default_name(location)
+    return Source(kind, location, name, own, amount=amount, **shared)
+
+
+def _split(text: str) -> tuple[Kind, str, str]:
+    """The kind, the location and the options."""
+    if _exists(text):
+        return "files", text, ""
+    if text.startswith(("gym:", "hf:")):
+        prefix, location, options, *_ = *text.split(":", 2), ""
+        return "gym" if prefix == "gym" else "hub", location, options
+    location, options, *_ = *re.split(r":(?=\s*\w+\s*=)", text, maxsplit=1), ""
+    is_id = _HUB_ID.fullmatch(location) and not _DATA_SUFFIX.search(location)
+    return "hub" if is_id and not _exists(location) else "files", location, options
+
+
+def _amount(fraction: str | None, count: str | None, text: str) -> Fraction | int:
+    if fraction is not None and count is not None:
+        raise InputError(f"{text}: give fraction or count, not both")
+    try:
+        amount = Fraction("1" if fraction is None else fraction) if count is None else int(count)
+    except (ValueError, ZeroDivisionError):
+        amount = 0
+    if amount <= 0:
+        raise InputError(f"{text}: fraction must be a number above 0, and count a whole one")
+    return amount
+
+
+def _default_name(location: str) -> str:
+    """The last part of the path that is no pattern, without its extension."""
+    parts = [p for p in Path(location).parts if _exists(location) or glob.escape(p) == p]
+    return _DATA_SUFFIX.sub("", parts[-1]) if parts else "files"

@@ -1,0 +1,39 @@
+"""The user's functions that rewrite or drop rows."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from jgrpo.data.problem import Row
+from jgrpo.data.readers.files import file_hash
+from jgrpo.data.report import Report
+from jgrpo.errors import InputError
+from jgrpo.userfiles import describe, load_function, split_function
+
+
+def code_identity(specs: Sequence[str]) -> list[str]:
+    """Hashes of the functions' files, and of the neighbours that they may import."""
+    folders = {split_function(spec, "data.transform")[0].resolve().parent for spec in specs}
+    return [file_hash(path) for folder in sorted(folders) for path in sorted(folder.glob("*.py"))]
+
+
+class Transforms:
+    def __init__(self, specs: Sequence[str]) -> None:
+        places = [split_function(spec, "data.transform") for spec in specs]
+        self._functions = [(path, name, load_function(path, name)) for path, name in places]
+
+    def apply(self, row: Row, report: Report) -> dict[str, Any] | None:
+        """The row's new values, or None if it was dropped. The row itself stays as it is."""
+        values = copy.deepcopy(row.values) if self._functions else row.values
+        for path, name, function in self._functions:
+            try:
+                values = function(values)
+            except (Exception, SystemExit) as error:
+                cause = describe(error, path)
+                raise InputError(f"{cause} (the row has {list(row.values)})") from error
+            if values is None:
+                report.dropped.add(f"by the transform {name}", row.origin)
+                return None
+            if not isinstance(values, dict):
+                raise InputError(f"the transform {name} must return a dict or None: {values!r:.60}")
+        return values

@@ -1,0 +1,56 @@
+"""A run's data, described for a person."""
+
+import logging
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from jgrpo.config.schema import Config
+from jgrpo.config.validation import idle_settings
+from jgrpo.data.loading import Loader
+from jgrpo.data.mixture import Part
+from jgrpo.models.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_PERCENTILES = {"min": 0, "median": 50, "90%": 90, "99%": 99, "max": 100}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def show_data(config: Config) -> None:
+    for line in idle_settings(config):
+        log.warning("%s", line)
+    loader = Loader.of(config)
+    for key, problems in zip(("data.train", "data.eval"), loader.load_both(), strict=True):
+        for part in problems.parts:
+            lines = [f"{key}: {part.source.name}", *_facts(part, config.reward.function)]
+            lines += _samples(part, loader.tokenizer, config.console.samples)
+            # Escaped, so that a file's control characters cannot act on the terminal.
+            log.info("%s\n", _CONTROL.sub(lambda match: repr(match[0])[1:-1], "\n".join(lines)))
+
+
+def _facts(part: Part, function: str) -> Iterator[str]:
+    report, kept, used = part.store.report, len(part.store), len(part.rows)
+    rows = f"{report.read:,} read, {report.read - kept:,} dropped, {kept:,} kept"
+    lengths = np.percentile(
+        part.store.lengths[part.rows], list(_PERCENTILES.values()), method="nearest"
+    )
+    facts = {
+        "format": [f"{name}: {count:,}" for name, count in report.formats.counts.items()],
+        "rows": [rows + f", {used:,} in the mixture" * (used != kept)],
+        "dropped": report.dropped.lines(),
+        "note": report.notes.lines(),
+        "reward": [f"{name}: {n:,}" for name, n in report.verifiers.counts.items()] or [function],
+        "columns": [", ".join(report.columns) or "(none)"],
+        "tokens": [", ".join(map("{} {}".format, _PERCENTILES, lengths))],
+    }
+    return (f"  {name:<9}{line}" for name, lines in facts.items() for line in lines)
+
+
+def _samples(part: Part, tokenizer: Tokenizer, count: int) -> Iterator[str]:
+    for row in part.rows[:count]:
+        problem = part.store[int(row)]
+        yield f"\n  {problem.origin}: {len(problem.tokens)} tokens, answer {problem.answer!r:.200}"
+        text = tokenizer.decode(problem.tokens, special_tokens=True)
+        yield from (f"  | {line}" for line in text.split("\n"))

@@ -1,0 +1,54 @@
+import logging
+
+import pytest
+
+from jgrpo import inspect_data
+from tests import tiny
+
+
+@pytest.fixture
+def inspect(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in ("handlers", "propagate", "level"):  # The command sets them.
+        logger = logging.getLogger("jgrpo")
+        monkeypatch.setattr(logger, name, getattr(logger, name))
+    tiny.write_config(tmp_path / "model")  # It has no weights.
+
+    def go(*settings):
+        inspect_data.main([f"--config.{s}" for s in ("model.name=model", *settings)])
+        return capsys.readouterr().out
+
+    return go
+
+
+def test_it_shows_what_becomes_of_the_rows(inspect, tmp_path):
+    (tmp_path / "a.csv").write_text('Title\nQuestion,Answer\n"1\n2",#### 3\n123456789,1\n4,\x1bc\n')
+    settings = "data.train=a.csv:count=4", "data.max_prompt_tokens=9", "console.samples=2"
+    assert inspect(*settings) == (
+        "data.train: a\n"
+        "  format   GSM8K (prompt from 'question', answer from 'answer'): 3\n"
+        "  rows     3 read, 1 dropped, 2 kept, 4 in the mixture\n"
+        "  dropped  longer than data.max_prompt_tokens (9): 1 (first: a.csv, line 5, with 15 "
+        "tokens)\n"
+        "  note     lines above the header, skipped: 1 (first: a.csv, line 1)\n"
+        "  note     answers that are no number, unlike others: 1 (first: a.csv, line 6)\n"
+        "  reward   gsm8k: 2\n"
+        "  reward   exact_match: 1\n"
+        "  columns  answer\n"
+        "  tokens   min 7, median 9, 90% 9, 99% 9, max 9\n"
+        "\n"
+        "  a.csv, line 3: 9 tokens, answer '3'\n"
+        "  | <s>u:1\n"
+        "  | 2<end>a:\n"
+        "\n"
+        "  a.csv, line 6: 7 tokens, answer '\\x1bc'\n"
+        "  | <s>u:4<end>a:\n"
+        "\n"
+    )
+
+
+def test_a_broken_row_gives_status_2(inspect, tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text('\n{"prompt": "a"')
+    with pytest.raises(SystemExit, match="2"):
+        inspect("data.train=a.jsonl")
+    assert capsys.readouterr().err.startswith("error: a.jsonl, line 2: not JSON")
