@@ -31,7 +31,7 @@ def test_it_shows_what_becomes_of_the_rows(inspect, tmp_path):
         "  dropped  longer than data.max_prompt_tokens (9): 1 (first: a.csv, line 5, with 15 "
         "tokens)\n"
         "  note     lines above the header, skipped: 1 (first: a.csv, line 1)\n"
-        "  note     answers that are no number, unlike others: 1 (first: a.csv, line 6)\n"
+        "  note     answers that are text among numbers: 1 (first: a.csv, line 6)\n"
         "  reward   gsm8k: 2\n"
         "  reward   exact_match: 1\n"
         "  columns  answer\n"

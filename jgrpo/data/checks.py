@@ -1,5 +1,6 @@
 """Which verifiers score a row, and whether its answer suits them."""
 
+import re
 from typing import Any
 
 from jgrpo.data.formats import Fields
@@ -9,6 +10,7 @@ from jgrpo.data.report import Report
 from jgrpo.errors import InputError
 from jgrpo.rewards.verifiers import VERIFIERS, as_number, verify
 
+_CODE = re.compile(r"\s*0\d")  # 007 is not the number 7, unless the user says so.
 _LONGEST_LIKELY_ANSWER = 200  # Characters.
 
 
@@ -30,7 +32,7 @@ class Checker:
     def finish(self) -> None:
         """A few words among numbers are often placeholders or typing slips."""
         for origin in self._text_answers if self._has_numbers else []:
-            self._report.notes.add("answers that are no number, unlike others", origin)
+            self._report.notes.add("answers that are text among numbers", origin)
 
     def _pairs(self, fields: Fields) -> list[tuple[str, Any]]:
         names, answer = fields.verifiers, fields.answer
@@ -66,7 +68,7 @@ class Checker:
                 "there is no answer to verify against; add one, name its column in "
                 "data.answer_column, or set reward.function"
             )
-        if name == "auto" and as_number(truth) is not None:
+        if name == "auto" and as_number(truth) is not None and not _CODE.match(str(truth)):
             name, self._has_numbers = "gsm8k", True
         elif name == "auto":
             name = "exact_match"

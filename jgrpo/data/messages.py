@@ -4,6 +4,7 @@ import ast
 import contextlib
 import json
 import re
+import unicodedata
 from typing import Any
 
 from jgrpo.data.problem import Prompt
@@ -33,7 +34,7 @@ def read_prompt(value: Any, column: str) -> Prompt:
     if value is None or (isinstance(value, str) and not value.strip()) or value == []:
         raise InputError(f"{column!r} is empty")
     if isinstance(value, str):
-        return value
+        return unicodedata.normalize("NFC", value)
     if not isinstance(value, list):
         raise InputError(f"{column!r} must be text or a list of messages, not {value!r:.60}")
 
@@ -62,7 +63,8 @@ def _message(item: Any, column: str) -> dict[str, Any]:
     # Chat templates copy any role into the prompt, or drop its message, without complaint.
     if role.strip().lower() not in _ROLES:
         raise InputError(f"the role {role!r} is not one of {', '.join(_ROLES)}")
-    return message | {"role": role.strip().lower(), "content": content}
+    tidied = {"role": role.strip().lower(), "content": unicodedata.normalize("NFC", content)}
+    return tidied | {key: value for key, value in message.items() if key not in tidied}
 
 
 def _text(part: Any, column: str) -> str:

@@ -19,6 +19,8 @@ _NUMBER = re.compile(
 )
 _EXPONENT = re.compile(r"-?\d(\.\d{1,99})?[eE][+-]\d{1,3}", re.ASCII)  # A spreadsheet's.
 _MAX_DIGITS = 1000
+# The quotes and dashes that word processors put in place of the typed ones.
+_AS_TYPED = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212", "''\"\"---")
 # What the scorers that evaluate or parse a response as code have in their source.
 _RUNS_CODE = re.compile(r"(?<![\w.])(eval|exec)\(|\bsympy\b|\bparse_expr\b|\bsympify\b")
 
@@ -68,7 +70,8 @@ def _final_answer(response: str) -> str:
 
 
 def _normalised(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split()).removesuffix(".")
+    text = unicodedata.normalize("NFC", text).translate(_AS_TYPED)
+    return " ".join(text.casefold().split()).removesuffix(".")
 
 
 def _exact_match(response: str, ground_truth: Any) -> float:

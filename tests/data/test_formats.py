@@ -72,7 +72,7 @@ def test_messages_are_tidied(load):
 def test_who_chooses_the_verifier(load, write):
     rows = [
         {"prompt": "a", "answer": 3, "dataset": "my own"},
-        {"prompt": "a", "answer": "three"},
+        {"prompt": "a", "answer": "007"},
         {"prompt": "a", "answer": "3", "data_source": "openai/gsm8k"},
         {"prompt": "a", "ground_truth": "3", "dataset": "gsm8k"},
     ]
@@ -84,8 +84,9 @@ def test_who_chooses_the_verifier(load, write):
     assert chosen(name) == "gegg"
     assert chosen(name, verifier="exact_match") == "eegg"
     assert chosen(f"{name}:verifier=exact_match", verifier="gsm8k") == "eeee"
-    with pytest.raises(InputError, match=r"line 2: .*needs a number"):
-        load(name, verifier="gsm8k")
+    assert chosen(name, verifier="gsm8k") == "gggg"
+    with pytest.raises(InputError, match=r"index 0: .*needs a number"):
+        load([{"prompt": "a", "answer": "three"}], verifier="gsm8k")
 
 
 def test_a_reward_function_needs_no_answer_and_no_known_verifier(load):

@@ -38,6 +38,7 @@ def test_gsm8k_compares_the_last_number_by_value(response, answer, score):
         ("<answer>no</answer> <answer>yes</answer>", "Yes", 1),
         ("yes and no", "yes", 0),
         ("7", "007", 0),
+        ("O'Neil - Jr", "O\u2019Neil \u2013 Jr", 1),
         (r"So \boxed{1}, no: $\boxed{\{\frac{1}{2}\}}$.", r"\{\frac{1}{2}\}", 1),
         (r"\boxed{yes", "yes", 0),
     ],

@@ -23,6 +23,7 @@ SAVED = {
     "old-mac.JSONL": TEXT.replace("\n", "\r").strip(),
     "keys.jsonl": TEXT.replace('"prompt"', '"Prompt "').replace('"answer"', '"ANSWER"'),
     "zipped.jsonl.gz": gzip.compress(TEXT.encode("utf-16")),
+    "mac.jsonl": TEXT.replace("\u00e9", "e\u0301"),
     "lines.json": TEXT,
     "no-extension": TEXT,
     "list.json": json.dumps(ROWS, indent=2),

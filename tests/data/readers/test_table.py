@@ -56,7 +56,7 @@ def test_what_is_skipped_or_guessed_is_reported(load, write):
         "lines above the header, skipped: 1 (first: a.csv, line 1)",
         "files that are not UTF-8, read as Windows-1252: 1 (first: a.csv, line 5)",
         "repeated headers and closing code fences, skipped: 1 (first: a.csv, line 8)",
-        "answers that are no number, unlike others: 1 (first: a.csv, line 6)",
+        "answers that are text among numbers: 2 (first: a.csv, line 5)",
     }
 
 
