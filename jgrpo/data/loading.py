@@ -97,7 +97,7 @@ class Loader:
         """The training problems and the held-out ones."""
         held_out = self.load(self._config.eval, "eval") if self._config.eval else Mixture([])
         train = self.load(self._config.train, "train", frozenset(held_out.keys.tolist()))
-        if len(shared := np.flatnonzero(np.isin(held_out.keys, train.keys))):
+        if held_out and len(shared := np.flatnonzero(np.isin(held_out.keys, train.keys))):
             log.warning(
                 "%d of the %d prompts of data.eval are in data.train too, so are not held out "
                 "(first: %s)",

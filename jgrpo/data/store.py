@@ -1,9 +1,12 @@
 """A source's tokenised problems, in an Arrow file that is mapped and never loaded whole."""
 
+import bisect
 import dataclasses
+import functools
 import logging
 import pickle
 import tempfile
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -18,9 +21,7 @@ from jgrpo.errors import InputError
 log = logging.getLogger(__name__)
 
 # A problem is pickled, because its columns have no one type: 7 in one row, "007" in the next.
-_SCHEMA = pa.schema(
-    {"key": pa.int64(), "length": pa.int32(), "tokens": pa.list_(pa.int32()), "rest": pa.binary()}
-)
+_SCHEMA = pa.schema({"tokens": pa.list_(pa.int32()), "rest": pa.binary()})
 
 
 class Entry(NamedTuple):
@@ -34,24 +35,26 @@ Prepare = Callable[[Report], Iterable[Sequence[Entry]]]
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
-        file = pa.ipc.open_file(pa.memory_map(str(path)))
-        _, metadata = file.get_batch_with_custom_metadata(file.num_record_batches - 1)
-        self.report: Report = pickle.loads(metadata[b"report"])
-        self._table = file.read_all()
-        self.keys, self.lengths = (self._numbers(name) for name in ("key", "length"))
+    """Opening one reads only the file's last batch, which has no rows but an index of the rest."""
 
-    def _numbers(self, name: str) -> np.ndarray:
-        # Through the buffers, because Arrow's own conversion imports pandas.
-        column = self._table[name].combine_chunks()
-        return np.frombuffer(column.buffers()[1], f"<i{column.type.byte_width}", len(column))
+    def __init__(self, path: Path) -> None:
+        self._file = pa.ipc.open_file(pa.memory_map(str(path)))
+        _, index = self._file.get_batch_with_custom_metadata(self._file.num_record_batches - 1)
+        self.report: Report = pickle.loads(index[b"report"])
+        self.keys = np.frombuffer(index[b"keys"], np.int64)
+        self.lengths = np.frombuffer(index[b"lengths"], np.int32)
+        self._starts = np.frombuffer(index[b"starts"], np.int64).tolist()  # Of the batches.
+        self._batch = functools.cache(self._file.get_batch)
 
     def __len__(self) -> int:
-        return len(self._table)
+        return len(self.keys)
 
     def __getitem__(self, index: int) -> Problem:
-        problem = pickle.loads(self._table["rest"][index].as_py())
-        return dataclasses.replace(problem, tokens=tuple(self._table["tokens"][index].as_py()))
+        number = bisect.bisect(self._starts, index) - 1
+        tokens, rest = (
+            c[index - self._starts[number]].as_py() for c in self._batch(number).columns
+        )
+        return dataclasses.replace(pickle.loads(rest), tokens=tuple(tokens))
 
 
 def open_store(path: Path | None, prepare: Prepare) -> tuple[Store, bool]:
@@ -78,20 +81,20 @@ def open_store(path: Path | None, prepare: Prepare) -> tuple[Store, bool]:
 
 def _write(file: BinaryIO, prepare: Prepare) -> None:
     report = Report()
+    keys, lengths, starts = array("q"), array("i"), array("q")
     with pa.ipc.new_file(file, _SCHEMA) as writer:
         for entries in prepare(report):
+            starts.append(len(keys))
+            keys.extend(entry.key for entry in entries)
+            lengths.extend(len(entry.tokens) for entry in entries)
             writer.write_batch(_batch(entries))
-        writer.write_batch(_batch([]), custom_metadata={"report": pickle.dumps(report)})
+        index = {"keys": bytes(keys), "lengths": bytes(lengths), "starts": bytes(starts)}
+        writer.write_batch(_batch([]), custom_metadata=index | {"report": pickle.dumps(report)})
 
 
 def _batch(entries: Sequence[Entry]) -> pa.RecordBatch:
-    columns = {
-        "key": [entry.key for entry in entries],
-        "length": [len(entry.tokens) for entry in entries],
-        "tokens": [entry.tokens for entry in entries],
-        "rest": [_pickled(entry.problem) for entry in entries],
-    }
-    return pa.RecordBatch.from_pydict(columns, _SCHEMA)
+    columns = [entry.tokens for entry in entries], [_pickled(entry.problem) for entry in entries]
+    return pa.record_batch(list(columns), _SCHEMA)
 
 
 def _pickled(problem: Problem) -> bytes:
