@@ -1,4 +1,4 @@
-"""The error that a user can mend, and how commands report it."""
+"""The errors that a user can mend, and how commands report them."""
 
 import contextlib
 import sys
@@ -9,11 +9,15 @@ class InputError(ValueError):
     """A mistake in the flags, the data, the model or a reward function."""
 
 
+class RunError(RuntimeError):
+    """A fault around the run, such as a full disk or an engine that keeps failing."""
+
+
 @contextlib.contextmanager
-def exit_on_input_error() -> Iterator[None]:
-    """Turns an `InputError` into its message and exit status 2, without a traceback."""
+def exit_on_error() -> Iterator[None]:
+    """Prints the message without a traceback. The status is 2 for a mistake, 1 for a fault."""
     try:
         yield
-    except InputError as error:
+    except (InputError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
-        raise SystemExit(2) from None
+        raise SystemExit(2 if isinstance(error, InputError) else 1) from None

@@ -5,7 +5,8 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from jgrpo.errors import InputError, exit_on_input_error
+from jgrpo.errors import InputError, exit_on_error
+from jgrpo.userfiles import read_json
 
 
 def _export(workdir: Path, step: int | None, output: Path | None, dtype: str) -> None:
@@ -18,9 +19,11 @@ def _export(workdir: Path, step: int | None, output: Path | None, dtype: str) ->
     from jgrpo.models.hub import model_folder
     from jgrpo.models.tokenizer import Tokenizer
     from jgrpo.models.weights import export_model, param_shapes
-    from jgrpo.training.checkpoints import Checkpoints
+    from jgrpo.training.checkpoints import Checkpoints, checkpoint_folder
 
-    with contextlib.closing(Checkpoints(workdir)) as checkpoints:
+    settings = read_json(workdir / "config.json") if (workdir / "config.json").exists() else {}
+    folder = checkpoint_folder(workdir, settings.get("checkpoint", {}).get("dir", ""))
+    with contextlib.closing(Checkpoints(folder)) as checkpoints:
         steps = checkpoints.steps()
         if not steps:
             raise InputError(f"{workdir} has no checkpoint")
@@ -53,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--step", type=int, help="which checkpoint (default: the newest)")
     parser.add_argument("--output", type=Path, help="a new folder (default: WORKDIR/export-STEP)")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
-    with exit_on_input_error():
+    with exit_on_error():
         _export(**vars(parser.parse_args(argv)))
 
 

@@ -4,11 +4,11 @@ import sys
 from collections.abc import Sequence
 
 from jgrpo.config.flags import parse_config
-from jgrpo.errors import exit_on_input_error
+from jgrpo.errors import exit_on_error
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with exit_on_input_error():
+    with exit_on_error():
         config, _ = parse_config(
             sys.argv[1:] if argv is None else argv,
             command="inspect_data",

@@ -14,12 +14,15 @@ from jgrpo.userfiles import cache_home
 _BATCH_AXES = ("data", "fsdp")
 
 
-def configure_process() -> None:
+def configure_process(*, deterministic: bool = False) -> None:
     """Call once, before JAX starts its threads and before transformers is imported."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would miss torch.
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_home() / "jax"))
+    if deterministic:  # Autotuning picks kernels by their time, so it may pick others on a resume.
+        flags = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
     heap.keep_freed_memory()
 
 

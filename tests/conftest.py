@@ -1,3 +1,4 @@
+import functools
 import os
 
 import huggingface_hub.constants
@@ -5,6 +6,8 @@ import jax
 import pytest
 
 from jgrpo import runtime
+from jgrpo.config.flags import parse_flags
+from tests import runs
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
@@ -35,3 +38,31 @@ def tiny_model(tiny_folder):
     from tests import tiny
 
     return tiny.load(tiny_folder)
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    return runs.write_files(tmp_path_factory.mktemp("files"))
+
+
+@pytest.fixture(scope="session")
+def flags(tiny_folder, files):
+    return functools.partial(runs.flags, tiny_folder, files)
+
+
+@pytest.fixture(scope="session")
+def train(flags):
+    from jgrpo.training import run
+
+    def go(folder, *more, mesh=None, **options):
+        run.train(*parse_flags(flags(folder, *more, **options)), mesh)
+        return runs.lines(folder / "metrics.jsonl")
+
+    return go
+
+
+@pytest.fixture(scope="session")
+def finished(train, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    train(folder, "num_steps=20", "eval.every=8", "checkpoint.every=6")
+    return folder

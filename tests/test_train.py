@@ -3,36 +3,21 @@
 import json
 import logging
 import re
-import shutil
 import subprocess
 import sys
-import time
 
 import jax
 import numpy as np
-import psutil
 import pytest
 
 from jgrpo import export, runtime
 from jgrpo.config.flags import parse_flags
 from jgrpo.errors import InputError
-from jgrpo.training import run, workdir
+from jgrpo.training import run
 from jgrpo.training.records import MetricsLog
 from tests import tiny
+from tests.runs import lines, outcome
 
-REWARDS = """
-def sevens(completions, **_):
-    return [text.count("7") / max(len(text), 1) for text in completions]
-
-def constant(completions, **_):
-    return [0.1] * len(completions)
-
-def none(completions, **_):
-    return [None] * len(completions)
-
-def some(completions, **_):
-    return [None, *range(len(completions) - 1)]
-"""
 MIXTURE = """
 from jgrpo.config import preset
 
@@ -44,66 +29,6 @@ def get_config():
     config.data.chat_template = "{{{{ messages[0].content }}}}"
     return config
 """
-
-
-@pytest.fixture(scope="module")
-def files(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("files")
-    for name, numbers in [("train", range(10)), ("eval", range(10, 16))]:
-        rows = [{"prompt": f"{n}+{'1' * (n % 7)}=", "answer": "7"} for n in numbers]
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    (folder / "rewards.py").write_text(REWARDS)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def flags(tiny_folder, files):
-    def make(folder, *more, reward="sevens"):
-        settings = [
-            f"model.name={tiny_folder}",
-            "model.dtype=float32",
-            f"data.train={files}/train.jsonl",
-            f"data.eval={files}/eval.jsonl",
-            f"reward.function={files}/rewards.py:{reward}" if reward else "reward.function=",
-            "rollout.prompts_per_step=4",
-            "rollout.max_new_tokens=8",
-            "trainer.pack_length=64",
-            "optimizer.learning_rate=1e-2",
-            *more,
-        ]
-        return [f"--workdir={folder}", *(f"--config.{setting}" for setting in settings)]
-
-    return make
-
-
-@pytest.fixture(scope="module")
-def train(flags):
-    def go(folder, *more, mesh=None, **options):
-        run.train(*parse_flags(flags(folder, *more, **options)), mesh)
-        return lines(folder / "metrics.jsonl")
-
-    return go
-
-
-@pytest.fixture(scope="module")
-def finished(train, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("finished")
-    train(folder, "num_steps=20", "eval.every=8", "checkpoint.every=6")
-    return folder
-
-
-def lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def outcome(folder):
-    """All that a run leaves which does not depend on the clock."""
-    metrics = [
-        {name: value for name, value in line.items() if not name.startswith("time/")}
-        for line in lines(folder / "metrics.jsonl")
-    ]
-    traces = lines(folder / "traces/run_rollouts_000000.jsonl")
-    return metrics, traces, (folder / "export/model.safetensors").read_bytes()
 
 
 def test_it_learns_and_records(finished):
@@ -119,53 +44,9 @@ def test_it_learns_and_records(finished):
         assert line["reward/mean"] == pytest.approx(np.mean([trace["reward"] for trace in own]))
         assert line["mismatch/mean_abs"] < 1e-4
         assert {"loss", "grad_norm", "time/step"} <= line.keys()
+        assert 0 < line.get("packing/efficiency", 1) <= 1
     assert sorted(path.name for path in (finished / "checkpoints").iterdir()) == ["18", "20"]
     assert json.loads((finished / "config.json").read_text())["eval"]["every"] == 8
-
-
-def test_a_resumed_run_ends_with_the_same_bits(train, tmp_path, monkeypatch):
-    settings = "num_epochs=3", "checkpoint.every=2", "eval.every=3", "loss.kl_coef=0.1"
-    settings += "trainer.minibatches=2", "optimizer.schedule=cosine", "loss.importance_cap=2"
-    train(tmp_path / "whole", *settings)
-    write = MetricsLog.write
-
-    interruptions = [1, 5]  # Before the first checkpoint, and between two.
-
-    def write_and_fail(self, step, metrics):
-        write(self, step, metrics)
-        if step in interruptions:
-            interruptions.remove(step)
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(MetricsLog, "write", write_and_fail)
-    while interruptions:
-        with pytest.raises(KeyboardInterrupt):
-            train(tmp_path / "broken", *settings)
-    metrics = train(tmp_path / "broken", *settings)
-    assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
-    assert metrics[-1]["kl"] > 0
-    prompts = [trace["prompt"] for trace in outcome(tmp_path / "broken")[1]]
-    assert {prompts.count(prompt) for prompt in prompts} == {3 * 8}
-
-
-def test_a_finished_run_stays_or_goes_on_but_is_not_mixed_with_another(train, finished, tmp_path):
-    folder = shutil.copytree(finished, tmp_path / "run")
-    for setting, message in [
-        ("seed=1", "seed was 0 and is now 1"),
-        ("data.system_prompt=abc", "prompts differ; data.system_prompt was"),
-        ("num_steps=19", "step 20 is beyond"),
-    ]:
-        with pytest.raises(InputError, match=message):
-            train(folder, "num_steps=20", setting)
-    with workdir.claim(folder), pytest.raises(InputError, match="another run is using"):
-        train(folder, "num_steps=21")
-    train(folder, "num_steps=20")
-    assert outcome(folder) == outcome(finished)
-    assert [line["step"] for line in train(folder, "num_steps=22")] == list(range(23))
-
-    shutil.rmtree(folder / "checkpoints/22/params")
-    with pytest.raises(InputError, match=r"cannot read .*22; if it is damaged"):
-        train(folder, "num_steps=22")
 
 
 def test_nothing_compiles_after_the_first_step(train, tmp_path, monkeypatch, caplog):
@@ -178,6 +59,7 @@ def test_nothing_compiles_after_the_first_step(train, tmp_path, monkeypatch, cap
     monkeypatch.setattr(MetricsLog, "write", write_and_mark)
     jax.clear_caches()
     settings = "num_steps=11", "eval.every=3", "rollout.max_new_tokens=30", "rollout.slots=12"
+    settings += ("checkpoint.every=1",)
     with jax.log_compiles():
         metrics = train(tmp_path, *settings, "optimizer.learning_rate=1e-3", reward="")
     first, later = caplog.text.split("end of step 1.")
@@ -198,13 +80,14 @@ def test_a_mesh_of_two_gives_the_result_of_one(train, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("reward", "cause"), [("constant", "rewards are equal"), ("none", "no response got a reward")]
+    ("reward", "cause"), [("constant", "4 had equal rewards"), ("none", "4 got no reward")]
 )
 def test_a_step_with_nothing_to_learn_changes_nothing(
     train, tiny_folder, tmp_path, caplog, reward, cause
 ):
     line = train(tmp_path, "num_steps=1", "optimizer.weight_decay=0.1", reward=reward)[1]
-    assert (line["groups/filtered"], line["loss"], line["grad_norm"]) == (4, 0, 0)
+    left_out = line["groups/failed" if reward == "none" else "groups/filtered_other"]
+    assert (left_out, line["loss"], line["grad_norm"]) == (4, 0, 0)
     assert cause in caplog.text
     assert outcome(tmp_path)[2] == (tiny_folder / "model.safetensors").read_bytes()
 
@@ -284,14 +167,42 @@ def test_the_gsm8k_preset_trains_on_a_folder_of_raw_rows(tiny_folder, tmp_path):
     assert max(line["grad_norm"] for line in metrics[1:]) > 0
 
 
-def test_a_checkpoint_of_format_1_resumes(train, tmp_path):
-    train(tmp_path / "whole", "num_steps=4")
-    train(tmp_path / "old", "num_steps=3")
-    path = tmp_path / "old/checkpoints/3/progress/metadata"
-    old = {"format_version": 1, "stream": {"prompts": {"next_index": 12}, "drawn": 12}}
-    path.write_text(json.dumps(json.loads(path.read_text()) | old))
-    train(tmp_path / "old", "num_steps=4")
-    assert outcome(tmp_path / "old")[1:] == outcome(tmp_path / "whole")[1:]
+def test_reinforce_learns_from_groups_of_one(train, tmp_path):
+    settings = "rollout.group_size=1", "stream.filter_equal_rewards=false", "num_steps=15"
+    metrics = train(tmp_path, *settings, "rollout.prompts_per_step=32")
+    assert metrics[1]["reward/mean"] < 0.2 < 0.8 < metrics[-1]["reward/mean"]
+    for trace in outcome(tmp_path)[1]:
+        assert trace["advantage"] == pytest.approx(trace["reward"])
+
+
+@pytest.mark.parametrize("inflight", [False, True])
+def test_it_learns_from_stale_responses_too(train, tmp_path, inflight):
+    settings = "stream.async_steps=2", f"stream.inflight_updates={inflight}", "rollout.slots=48"
+    metrics = train(tmp_path, "num_steps=25", *settings)
+    assert metrics[-1]["eval/accuracy"] == 1
+    assert 0 < max(line["staleness/max"] for line in metrics[1:]) <= 2
+    traces = outcome(tmp_path)[1]
+    assert any(len(set(trace["weight_versions"])) > 1 for trace in traces) == inflight
+    assert [trace["rollout_id"] for trace in traces] == list(range(25 * 32))
+
+
+def test_a_run_ends_well_once_every_prompt_is_solved(train, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "jgrpo")
+    metrics = train(tmp_path, "num_steps=500", "stream.no_resampling_pass_rate=0.9")
+    assert "all 10 rows have been excluded" in caplog.text
+    assert (metrics[-1]["step"] < 100, metrics[-1]["eval/accuracy"]) == (True, 1)
+    assert (tmp_path / "export").exists()
+
+
+def test_evaluation_has_its_own_settings_and_leaves_training_alone(train, tmp_path):
+    shared = "num_steps=4", "stream.async_steps=1", "stream.inflight_updates", "rollout.slots=12"
+    own = "eval.every=1", "eval.temperature=1", "eval.samples=8", "eval.max_new_tokens=3"
+    train(tmp_path / "without", *shared, "data.eval=")
+    plain = train(tmp_path / "plain", *shared, *own)
+    shuffled = train(tmp_path / "shuffled", *shared, *own, "eval.shuffle")
+    assert outcome(tmp_path / "without")[1:] == outcome(tmp_path / "shuffled")[1:]
+    assert [m["eval/reward"] for m in plain] == pytest.approx([m["eval/reward"] for m in shuffled])
+    assert all(0 < line["eval/reward"] < 1 and line["eval/mean_length"] <= 3 for line in plain)
 
 
 @pytest.mark.parametrize(
@@ -300,6 +211,9 @@ def test_a_checkpoint_of_format_1_resumes(train, tmp_path):
         ("trainer.pack_length=16", "must be at least 22"),
         ("optimizer.warmup_steps=4", "exceeds the run's 3 steps"),
         ("eval.max_new_tokens=250", "exceed the model's context"),
+        ("rollout.group_size=1", "for REINFORCE"),
+        ("eval.samples=2", "needs an eval.temperature"),
+        ("checkpoint.dir=s3://a", "a folder or start with gs://"),
         ("reward.function=rewards.py", "file.py:name"),
         ("model.name=/no/such/folder", "is not a folder"),
     ],
@@ -343,30 +257,3 @@ def test_the_command_reports_a_mistake_without_a_traceback():
         2,
         "error: unknown key sede; did you mean seed?\n",
     )
-
-
-def test_the_command_resumes_after_sigkill_and_leaves_no_process(flags, tmp_path):
-    def command(name):
-        settings = flags(tmp_path / name, "num_steps=12", "checkpoint.every=2")
-        return [sys.executable, "-m", "jgrpo.train", *settings]
-
-    subprocess.run(command("whole"), check=True, capture_output=True)
-    with psutil.Popen(command("killed"), stdout=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stdout if line.startswith("step 5/12"))
-        children = process.children()
-        process.kill()
-    assert children
-    deadline = time.monotonic() + 30
-    while any(is_alive(child) for child in children):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    result = subprocess.run(command("killed"), check=True, capture_output=True, text=True)
-    assert re.search(r"resuming after step \d.*step 12/12.*ETA", result.stdout, re.DOTALL)
-    assert outcome(tmp_path / "killed") == outcome(tmp_path / "whole")
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

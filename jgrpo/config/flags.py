@@ -24,6 +24,8 @@ def parse_flags(argv: Sequence[str]) -> tuple[Config, Path]:
     config, workdir = parse_config(argv, command="train", description=description)
     if not workdir:
         raise InputError("set --workdir to the folder for this run's files")
+    if "://" in workdir:
+        raise InputError(f"--workdir must be a local folder; for {workdir}, see checkpoint.dir")
     return config, Path(workdir).expanduser()
 
 

@@ -55,7 +55,7 @@ class DataConfig:
 class RolloutConfig:
     engine: Literal["native"] = key("native", "What samples the responses.")
     prompts_per_step: int = key(8, "Prompts in one step.", at_least=1)
-    group_size: int = key(8, "Responses to each prompt.", at_least=2)
+    group_size: int = key(8, "Responses to each prompt; 1 is REINFORCE.", at_least=1)
     max_new_tokens: int = key(256, "The longest response, its EOS included.", at_least=1)
     temperature: float = key(1.0, "Divides the logits, in sampler and trainer alike.", above=0)
     top_p: float = key(1.0, "Keep the likeliest tokens up to this mass.", above=0, at_most=1)
@@ -66,8 +66,34 @@ class RolloutConfig:
 
 @dataclass(frozen=True)
 class StreamConfig:
+    async_steps: int = key(
+        0, "How many steps ahead prompts may be sampled; 0 is synchronous.", at_least=0
+    )
+    inflight_updates: bool = key(
+        False, "Let unfinished responses go on under new weights, and not wait for them to end."
+    )
+    max_staleness: int | None = key(
+        None,
+        "A response with a token that is more steps old starts again. Unset, async_steps.",
+        at_least=0,
+    )
     filter_equal_rewards: bool = key(
         True, "Leave out the groups whose rewards are all equal: their advantages are zero."
+    )
+    active_sampling: bool = key(
+        False, "Draw more prompts in place of the groups that are left out."
+    )
+    max_refills: int = key(
+        9, "Active sampling gives up after this many more steps' prompts.", at_least=1
+    )
+    no_resampling_pass_rate: float | None = key(
+        None,
+        "Leave a prompt out of later epochs once its mean reward is this share of the maximum.",
+        above=0,
+        at_most=1,
+    )
+    mask_truncated_completions: bool = key(
+        False, "Do not train on responses that reach the limit. They stay in the baseline."
     )
 
 
@@ -110,7 +136,10 @@ class LossConfig:
         "k3", "With d = log(policy / reference): d; d^2 / 2; exp(-d) - 1 + d; ratio x d."
     )
     importance_cap: float | None = key(
-        None, "Weigh each token by min(trainer's / sampler's probability, cap).", above=0
+        None,
+        "Weigh each token by min(trainer's / sampler's probability, cap); 0 does not. Unset, it "
+        "is 2 with stream.async_steps and 0 without.",
+        at_least=0,
     )
 
 
@@ -150,14 +179,22 @@ class EvalConfig:
         50, "Steps between evaluations, besides the first and the last; 0 for none.", at_least=0
     )
     max_new_tokens: int | None = key(
-        None, "The longest greedy response. Unset, rollout.max_new_tokens.", at_least=1
+        None, "The longest response. Unset, rollout.max_new_tokens.", at_least=1
     )
+    temperature: float = key(0.0, "0 is greedy.", at_least=0)
+    top_p: float = key(1.0, "As rollout.top_p.", above=0, at_most=1)
+    top_k: int = key(0, "As rollout.top_k.", at_least=0)
+    samples: int = key(1, "Responses to each problem; the accuracy is their mean.", at_least=1)
+    shuffle: bool = key(False, "A new order for each evaluation, and so other responses shown.")
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
     every: int = key(50, "Steps between checkpoints, besides the last; 0 for none.", at_least=0)
     keep: int = key(2, "How many of the newest checkpoints stay.", at_least=1)
+    dir: str = key(
+        "", "A folder or gs://BUCKET/PATH of this run's own. Unset, WORKDIR/checkpoints."
+    )
 
 
 @dataclass(frozen=True)
@@ -185,6 +222,9 @@ class Config:
     num_steps: int | None = key(None, "The run's length in steps; 0 only evaluates.", at_least=0)
     num_epochs: int | None = key(
         None, "The run's length in passes over the data. With neither length set, 1.", at_least=1
+    )
+    deterministic: bool = key(
+        False, "On a GPU, use XLA's deterministic ops: slower, but a resume is exact to the bit."
     )
     model: ModelConfig
     data: DataConfig

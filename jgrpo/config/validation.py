@@ -48,6 +48,24 @@ def validate(config: Config) -> None:
             f"rollout.max_new_tokens ({rollout.max_new_tokens})",
         ),
         (
+            rollout.group_size == 1 and config.stream.filter_equal_rewards,
+            "with rollout.group_size=1, every group's rewards are equal; for REINFORCE, set "
+            "stream.filter_equal_rewards=false",
+        ),
+        (
+            config.stream.active_sampling and not config.stream.filter_equal_rewards,
+            "stream.active_sampling replaces the groups that stream.filter_equal_rewards leaves "
+            "out, so it needs that on",
+        ),
+        (
+            config.eval.samples > 1 and not config.eval.temperature,
+            "eval.samples above 1 needs an eval.temperature above 0, or the samples are all equal",
+        ),
+        (
+            "://" in config.checkpoint.dir.removeprefix("gs://"),
+            f"checkpoint.dir must be a folder or start with gs://, unlike {config.checkpoint.dir}",
+        ),
+        (
             rollout.top_k == 1,
             "rollout.top_k=1 makes a group's responses equal, so nothing can be learnt",
         ),
@@ -63,6 +81,7 @@ def validate(config: Config) -> None:
 
 def idle_settings(config: Config) -> list[str]:
     """A line for each key that differs from its default, yet has no effect on this run."""
+    defaults = {leaf.path: leaf.default for leaf in keys_of(Config)}
     conditions = [
         (not config.loss.kl_coef, "loss.kl_coef is 0", ["loss.kl_estimator"]),
         (
@@ -70,7 +89,23 @@ def idle_settings(config: Config) -> list[str]:
             "there is one update a step (see trainer.minibatches and trainer.epochs)",
             ["loss.clip_low", "loss.clip_high"],
         ),
-        (not config.data.eval, "data.eval is empty", ["eval.every", "eval.max_new_tokens"]),
+        (
+            not config.data.eval,
+            "data.eval is empty",
+            [path for path in defaults if "eval." in path],
+        ),
+        (not config.eval.temperature, "eval.temperature is 0", ["eval.top_p", "eval.top_k"]),
+        (
+            not config.stream.async_steps,
+            "stream.async_steps is 0",
+            ["stream.inflight_updates", "stream.max_staleness"],
+        ),
+        (
+            not config.stream.active_sampling,
+            "stream.active_sampling is off",
+            ["stream.max_refills"],
+        ),
+        (config.rollout.group_size == 1, "a group of one has no baseline", ["loss.advantages"]),
         (
             not (config.data.system_prompt or config.data.system_prompt_file),
             "there is no system prompt",
@@ -80,7 +115,6 @@ def idle_settings(config: Config) -> list[str]:
         (config.reward.function, "reward.function replaces it", ["reward.verifier"]),
         (not config.reward.function, "reward.function is empty", ["reward.max_score"]),
     ]
-    defaults = {leaf.path: leaf.default for leaf in keys_of(Config)}
     return [
         f"{path} has no effect, because {reason}"
         for holds, reason, paths in conditions

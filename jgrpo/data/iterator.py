@@ -108,6 +108,19 @@ class PromptIterator(grain.DatasetIterator[Batch]):
         """The number of draws so far, over all ranks."""
         return self._groups - len(self._waiting)
 
+    @property
+    def position(self) -> int:
+        """The rows of all epochs that the order has passed, the excluded ones too."""
+        return (self._epoch * self._places + self._cursor) * len(self._rows) // self._places
+
+    def has_next(self) -> bool:
+        """False after the last epoch, or once too many rows are excluded for another."""
+        needed = self._batch_size if self._drop_last else 1
+        rest = itertools.islice(self._walk(self._cursor), needed) if self._cursor else ()
+        if self._waiting or (len(list(rest)) == needed and self._is_wanted(self._epoch)):
+            return True
+        return self._is_wanted(self._epoch + bool(self._cursor)) and not self.shortage()
+
     def exclude(self, index: int) -> None:
         """Leaves a row out of every epoch that has not begun. The current one stays as it is."""
         if not 0 <= operator.index(index) < len(self._rows):
@@ -167,9 +180,9 @@ class PromptIterator(grain.DatasetIterator[Batch]):
 
     def _next_slots(self) -> list[_Slot]:
         """A whole batch from one epoch, or nothing after the last."""
-        while self._epochs is None or self._epoch < self._epochs:
+        while self._is_wanted(self._epoch):
             if self._cursor == 0:
-                if shortage := self._shortage():
+                if shortage := self.shortage():
                     if self._waiting:  # These are served first.
                         return []
                     raise InputError(shortage)
@@ -184,8 +197,11 @@ class PromptIterator(grain.DatasetIterator[Batch]):
             self._epoch, self._cursor = self._epoch + 1, 0
         return []
 
-    def _shortage(self) -> str | None:
-        """Why no epoch can begin, if so."""
+    def _is_wanted(self, epoch: int) -> bool:
+        return self._epochs is None or epoch < self._epochs
+
+    def shortage(self) -> str | None:
+        """Why no further epoch could begin, if so."""
         size, left = len(self._rows), int((~self._excluded).sum())
         if not left:
             return f"all {size} rows have been excluded, so there is nothing left to draw"

@@ -60,10 +60,20 @@ class Mixture(Sequence[Problem]):
         index = range(len(self))[index]
         if isinstance(index, range):
             return [self[i] for i in index]
-        number = bisect.bisect(self._starts, index) - 1
-        part = self.parts[number]
-        problem = part.store[int(part.rows[index - self._starts[number]])]
+        part, start = self._part_at(index)
+        problem = part.store[int(part.rows[index - start])]
         return dataclasses.replace(problem, columns=self.columns | problem.columns)
+
+    def _part_at(self, index: int) -> tuple[Part, int]:
+        number = bisect.bisect(self._starts, index) - 1
+        return self.parts[number], self._starts[number]
+
+    def copies(self, index: int) -> list[int]:
+        """Every index that has this one's row: several, if its source is oversampled."""
+        part, start = self._part_at(index)
+        if len(part.rows) <= len(part.store):
+            return [index]
+        return (start + np.flatnonzero(part.rows == part.rows[index - start])).tolist()
 
     @property
     def longest(self) -> int:

@@ -1,7 +1,7 @@
 """Groups of responses, laid into rows of one length as `[prompt | response | response ...]`."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
@@ -145,3 +145,22 @@ def pack_prompts(
     ends = len(common) + np.cumsum([tail.size for tail in tails])
     places = [np.r_[: len(common), end - t.size : end] for t, end in zip(tails, ends, strict=True)]
     return jax.tree.map(lambda x: x[None], _fill([Group(common, tails)], length)), places
+
+
+def pack_continuations(
+    responses: Mapping[int, tuple[Sequence[int], Sequence[int]]], *, length: int
+) -> Iterator[tuple[Packs, dict[int, Int[np.ndarray, "_"]]]]:
+    """Packs for prefilling unfinished responses, each given as its prompt and its tokens.
+
+    Yields:
+      A pack, and by the key of each response in it, the places of the inputs that it has had: its
+      prompt's last token, and all of its own but the last.
+    """
+    groups: dict[tuple[int, ...], list[Sample]] = {}
+    for key, (prompt, tokens) in responses.items():
+        # The key travels through the packing in the place of an advantage.
+        sample = Sample([prompt[-1], *tokens], [0.0] * (len(tokens) + 1), key)
+        groups.setdefault(tuple(prompt[:-1]), []).append(sample)
+    for packs in pack([Group(*group) for group in groups.items()], length=length, rows=1):
+        keys = np.where(packs.sequences >= 0, packs.advantages, -1).astype(int)
+        yield packs, {key: packs.sources[keys == key][1:] for key in set(keys[keys >= 0].tolist())}

@@ -15,14 +15,15 @@ Result = TypeVar("Result")
 
 
 def _follow(parent: int) -> None:
-    """Leaves Ctrl-C to the trainer, and ends the worker if the trainer is killed."""
+    """Leaves Ctrl-C and SIGTERM to the trainer, and ends the worker if the trainer is killed."""
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)  # A reward's subprocesses would inherit SIG_IGN.
     threading.Thread(target=watch, daemon=True).start()
 
 
@@ -33,18 +34,23 @@ class Worker:
         """`warm_up` runs in each new process, off the clock, so that imports may be slow."""
         self._warm_up = warm_up
         self._executor: loky.ProcessPoolExecutor | None = None
+        self._lock, self._is_closed = threading.Lock(), False
 
     def start(self) -> loky.ProcessPoolExecutor:
-        if self._executor is None:
-            self._executor = loky.ProcessPoolExecutor(
+        with self._lock:
+            if self._is_closed:
+                raise RuntimeError("the worker is closed")
+            if self._executor is not None:
+                return self._executor
+            executor = self._executor = loky.ProcessPoolExecutor(
                 max_workers=1, initializer=_follow, initargs=(os.getpid(),)
             )
-            try:
-                self.call(self._warm_up, timeout=None)
-            except BaseException:
-                self.close()
-                raise
-        return self._executor
+        try:
+            self.call(self._warm_up, timeout=None)
+        except BaseException:
+            self._kill()
+            raise
+        return executor
 
     def call(
         self, function: Callable[..., Result], *arguments: Any, timeout: float | None
@@ -53,13 +59,19 @@ class Worker:
         try:
             return self.start().submit(function, *arguments).result(timeout)
         except TimeoutError:
-            self.close()
+            self._kill()
             raise
         except loky.BrokenProcessPool as error:
-            self.close()
+            self._kill()
             raise RewardError("the process that scores the responses died") from error
 
+    def _kill(self) -> None:
+        with self._lock:
+            if self._executor is not None:
+                self._executor.shutdown(kill_workers=True)
+                self._executor = None
+
     def close(self) -> None:
-        if self._executor is not None:
-            self._executor.shutdown(kill_workers=True)
-            self._executor = None
+        """For good, and from any thread: a call in progress fails."""
+        self._is_closed = True
+        self._kill()

@@ -61,22 +61,22 @@ def empty_cache(model: Decoder, rows: int, length: int, sharding: Sharding) -> l
     return [KeyValues(zeros(), zeros()) for _ in range(arch.layers)]
 
 
-@functools.partial(jax.jit, static_argnames="model", donate_argnames="prompts")
+@functools.partial(jax.jit, static_argnames="model", donate_argnames="caches")
 def prefill(
     model: Decoder,
     params: Params,
-    prompts: list[KeyValues],
+    caches: list[KeyValues],
     pack: Packs,
     sources: Int[Array, "P L"],
 ) -> list[KeyValues]:
-    """Runs one pack, and gives each place in the prompt cache its token `sources`, unless -1."""
+    """Runs one pack, and gives each place in the caches its token `sources`, unless -1."""
 
     def store(cache: Float[Array, "P K L D"], new: Float[Array, "1 K T D"]) -> Array:
         gathered = new[0].take(sources, axis=1, mode="clip").swapaxes(0, 1)
         return jnp.where(sources[:, None, :, None] >= 0, gathered, cache)
 
     _, prefilled = forward(model, params, pack.tokens, pack.positions, pack.visible_until)
-    return jax.tree.map(store, prompts, prefilled)
+    return jax.tree.map(store, caches, prefilled)
 
 
 def _next_logits(

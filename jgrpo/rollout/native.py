@@ -2,7 +2,7 @@
 
 import bisect
 import collections
-import itertools
+import functools
 from collections.abc import Sequence
 from typing import Literal
 
@@ -10,14 +10,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jgrpo import runtime
-from jgrpo.data.packing import pack_prompts
+from jgrpo import interrupts, runtime
+from jgrpo.data.packing import pack_continuations, pack_prompts
 from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.tokenizer import Tokenizer
 from jgrpo.models.weights import narrow_params
 from jgrpo.rollout import decoding
 from jgrpo.rollout.decoding import Sampling, Slots
-from jgrpo.rollout.engine import Request, Response
+from jgrpo.rollout.engine import Request, Response, Result
 
 _MIN_PREFILL_TOKENS = 256  # Smaller matrix products waste the hardware.
 
@@ -26,30 +26,18 @@ class NativeEngine:
     """Samples on the trainer's devices, in the caller's thread."""
 
     def __init__(
-        self,
-        model: Decoder,
-        tokenizer: Tokenizer,
-        mesh: Mesh,
-        sampling: Sampling,
-        *,
-        stop: Sequence[str] = (),
-        seed: int = 0,
+        self, model: Decoder, tokenizer: Tokenizer, mesh: Mesh, *, stop: Sequence[str] = ()
     ) -> None:
-        self.model, self.tokenizer, self.sampling, self.stop = model, tokenizer, sampling, stop
+        self.model, self.tokenizer, self.stop = model, tokenizer, stop
         self.sharding = runtime.replicated(mesh)
-        self.key = jax.random.key(seed)
-        self._params: Params = {}
+        self.params: Params = {}
+        self.version = 0
 
-    def set_weights(self, params: Params) -> None:
-        self._params = params
+    def set_weights(self, params: Params, version: int) -> None:
+        self.params, self.version = params, version
 
-    def generate(self, requests: Sequence[Request]) -> list[list[Response]]:
-        # The cache and the narrowed weights live no longer than this, so the update has the room.
-        batch = _Batch(self, narrow_params(self._params, self.model.dtype), requests)
-        while batch.refill():
-            batch.decode()
-        size = self.sampling.group_size
-        return [[batch.finished[r, i] for i in range(size)] for r in range(len(requests))]
+    def sampler(self, sampling: Sampling, seed: int) -> "NativeSampler":
+        return NativeSampler(functools.partial(_Batch, self, sampling, jax.random.key(seed)))
 
     def find_stop(self, tokens: list[int], checked: int) -> int | None:
         """The length at which `tokens` first hold a stop string, if that is beyond `checked`."""
@@ -67,18 +55,38 @@ class NativeEngine:
         return bisect.bisect_left(range(len(tokens)), True, lo=checked + 1, key=has_stop)
 
 
-class _Batch:
-    """The progress of one call to `generate`."""
+class NativeSampler:
+    """Keeps nothing across a pause, so the update has the room and a resume lacks nothing."""
 
-    def __init__(self, engine: NativeEngine, params: Params, requests: Sequence[Request]) -> None:
-        self._engine, self._params, self._requests = engine, params, requests
-        sampling = self._sampling = engine.sampling
-        for request in requests:
-            if not 0 < len(request.prompt) <= sampling.max_prompt_tokens:
-                raise ValueError(
-                    f"request {request.id} has {len(request.prompt)} tokens, "
-                    f"outside 1 to {sampling.max_prompt_tokens}"
-                )
+    def __init__(self, new_batch: functools.partial["_Batch"]) -> None:
+        self._new_batch = new_batch
+        self._batch: _Batch | None = None
+
+    def submit(self, request: Request) -> None:
+        self._batch = self._batch or self._new_batch()
+        self._batch.add(request)
+
+    def step(self) -> list[Result]:
+        if not self._batch:
+            return []
+        self._batch.refill()
+        return self._batch.decode(eager=self._batch.has_waiting)
+
+    def pause(self, *, finish: bool) -> list[Result]:
+        batch, self._batch = self._batch, None
+        results = []
+        while batch and finish and batch.has_begun:
+            interrupts.check()
+            results += batch.decode(eager=False)
+        return results + (batch.abort() if batch else [])
+
+
+class _Batch:
+    """The caches, and the requests in them, from one pause to the next."""
+
+    def __init__(self, engine: NativeEngine, sampling: Sampling, key: jax.Array) -> None:
+        self._engine, self._sampling, self._key = engine, sampling, key
+        self._params = narrow_params(engine.params, engine.model.dtype)
         self._prompts = decoding.empty_cache(
             engine.model, sampling.prompt_rows, sampling.max_prompt_tokens, engine.sharding
         )
@@ -94,60 +102,93 @@ class _Batch:
             generated=np.zeros(sampling.slots, np.int32),
         )
 
-        self._waiting = collections.deque(range(len(requests)))  # Requests not yet prefilled.
+        self._groups: dict[int, list[Response]] = {}  # By request, until it ends.
+        self._waiting: list[Request] = []  # Not yet prefilled, in the order of their ids.
+        self._request_in: dict[int, Request] = {}  # By row of the prompt cache.
         self._ready: collections.deque[int] = collections.deque()  # Seats that wait for a slot.
-        self._request_in: dict[int, int] = {}  # By row of the prompt cache.
-        self._unfinished: collections.Counter[int] = collections.Counter()  # By row.
         self._drawn: dict[int, tuple[list[int], list[float]]] = {}  # By slot.
-        self.finished: dict[tuple[int, int], Response] = {}  # By request and index in its group.
 
-    def refill(self) -> bool:
-        """Starts a response in each idle slot, while there are any to start. False when done."""
-        slots = self._slots
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._ready or self._waiting)
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._drawn)
+
+    def add(self, request: Request) -> None:
+        if not 0 < len(request.prompt) <= self._sampling.max_prompt_tokens:
+            raise ValueError(
+                f"request {request.id} has {len(request.prompt)} tokens, "
+                f"outside 1 to {self._sampling.max_prompt_tokens}"
+            )
+        self._groups[request.id] = list(request.responses)
+        bisect.insort(self._waiting, request, key=lambda request: request.id)
+
+    def refill(self) -> None:
+        """Starts or continues a response in each idle slot, while there are any."""
+        slots, continued = self._slots, {}
         for slot in np.flatnonzero(~slots.active).tolist():
             if not self._ready:
                 self._prefill()
             if not self._ready:
                 break
             seat = self._ready.popleft()
-            request = self._requests[self._request_in[seat // self._sampling.group_size]]
-            slots.active[slot], slots.seat[slot], slots.generated[slot] = True, seat, 0
-            slots.request_id[slot], slots.token[slot] = request.id, request.prompt[-1]
-            self._drawn[slot] = [], []
-        return bool(self._drawn)
+            row, index = divmod(seat, self._sampling.group_size)
+            request = self._request_in[row]
+            tokens, logprobs, *_ = request.responses[index]
+            slots.active[slot], slots.seat[slot], slots.generated[slot] = True, seat, len(tokens)
+            slots.request_id[slot], slots.token[slot] = request.id, (tokens or request.prompt)[-1]
+            self._drawn[slot] = list(tokens), list(logprobs)
+            if tokens:
+                continued[slot] = request.prompt, tokens
+        self._restore(continued)
 
     def _prefill(self) -> None:
         """Caches as many waiting prompts as fit in one pack and in the free rows."""
         sampling, size = self._sampling, self._sampling.group_size
-        free = [row for row in range(sampling.prompt_rows) if not self._unfinished[row]]
+        free = [row for row in range(sampling.prompt_rows) if row not in self._request_in]
         if not free or not self._waiting:
             return
-        waiting = (self._requests[i].prompt for i in itertools.islice(self._waiting, len(free)))
+        waiting = (request.prompt for request in self._waiting[: len(free)])
         length = max(_MIN_PREFILL_TOKENS, sampling.max_prompt_tokens)
         pack, places = pack_prompts(waiting, length=length)
         sources = np.full((sampling.prompt_rows, sampling.max_prompt_tokens), -1, np.int32)
         for row, indices in zip(free, places, strict=False):
-            sources[row, : len(indices)] = indices
-            self._request_in[row], self._prompt_lengths[row] = self._waiting.popleft(), len(indices)
-            self._unfinished[row] = size
-            self._ready += range(row * size, (row + 1) * size)
+            sources[row, : len(indices)], self._prompt_lengths[row] = indices, len(indices)
+            request = self._request_in[row] = self._waiting.pop(0)
+            self._ready += (
+                row * size + i for i, r in enumerate(request.responses) if not r.is_finished
+            )
         self._prompts = decoding.prefill(
             self._engine.model, self._params, self._prompts, pack, sources
         )
 
-    def decode(self) -> None:
-        """Samples a burst, which ends at the first free slot if anything waits for one."""
+    def _restore(self, continued: dict[int, tuple[Sequence[int], Sequence[int]]]) -> None:
+        """Rebuilds these slots' caches from their prompts and tokens, with today's weights."""
+        sampling = self._sampling
+        length = max(_MIN_PREFILL_TOKENS, sampling.max_prompt_tokens + sampling.max_new_tokens)
+        for pack, places in pack_continuations(continued, length=length):
+            sources = np.full((sampling.slots, sampling.max_new_tokens), -1, np.int32)
+            for slot, indices in places.items():
+                sources[slot, : len(indices)] = indices
+            self._responses = decoding.prefill(
+                self._engine.model, self._params, self._responses, pack, sources
+            )
+
+    def decode(self, *, eager: bool) -> list[Result]:
+        """Samples a burst, which ends at the first free slot if `eager`."""
         engine, before = self._engine, self._slots.generated
         self._responses, slots, burst = decoding.decode(
             engine.model,
             self._sampling,
             self._params,
-            engine.key,
+            self._key,
             self._prompts,
             self._prompt_lengths,
             self._responses,
             self._slots,
-            np.int32(len(self._drawn) if self._ready or self._waiting else 1),
+            np.int32(max(1, len(self._drawn) * eager)),
         )
         self._slots, burst = jax.tree.map(np.array, (slots, burst))
         for slot, (tokens, logprobs) in list(self._drawn.items()):
@@ -155,19 +196,34 @@ class _Batch:
             tokens += burst.tokens[slot, :count].tolist()
             logprobs += burst.logprobs[slot, :count].tolist()
             if stop := engine.find_stop(tokens, checked=int(before[slot])):
-                self._finish(slot, stop, "stop")
+                self._unseat(slot, stop, "stop")
             elif not self._slots.active[slot]:
                 ended = tokens[-1] in self._sampling.eos_ids
-                self._finish(slot, len(tokens), "stop" if ended else "length")
+                self._unseat(slot, len(tokens), "stop" if ended else "length")
 
-    def _finish(self, slot: int, length: int, reason: Literal["stop", "length"]) -> None:
+        results = []
+        for row, request in list(self._request_in.items()):
+            if all(response.is_finished for response in self._groups[request.id]):
+                results.append(Result(request.id, self._groups.pop(request.id)))
+                del self._request_in[row]
+        return results
+
+    def abort(self) -> list[Result]:
+        """Every request that has not ended, as far as it has come."""
+        for slot, (tokens, _) in list(self._drawn.items()):
+            self._unseat(slot, len(tokens), "abort")
+        return [Result(*group) for group in self._groups.items()]
+
+    def _unseat(self, slot: int, length: int, reason: Literal["stop", "length", "abort"]) -> None:
         tokens, logprobs = self._drawn.pop(slot)
         del tokens[length:], logprobs[length:]
         if not np.isfinite(logprobs).all():
             raise FloatingPointError("the model's logits are not finite, so it cannot be sampled")
         row, index = divmod(int(self._slots.seat[slot]), self._sampling.group_size)
+        group = self._groups[self._request_in[row].id]
+        earlier = group[index].versions
+        versions = [*earlier, *[self._engine.version] * (length - len(earlier))]
         ended = tokens[-1] in self._sampling.eos_ids
         text = self._engine.tokenizer.decode(tokens[:-1] if ended else tokens)
-        self.finished[self._request_in[row], index] = Response(tokens, logprobs, reason, text)
+        group[index] = Response(tokens, logprobs, reason, text, versions)
         self._slots.active[slot] = False
-        self._unfinished[row] -= 1

@@ -4,9 +4,12 @@ import collections
 import functools
 import logging
 import math
+import statistics
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+from jgrpo import interrupts
 from jgrpo.config.schema import RewardConfig
 from jgrpo.data.problem import Problem
 from jgrpo.errors import InputError
@@ -22,14 +25,31 @@ from jgrpo.rollout.engine import Response
 
 log = logging.getLogger(__name__)
 
-_GIVE_UP_AFTER = 8  # Groups in a row that could not be scored.
+GIVE_UP_AFTER = 8  # Failures in a row.
 
 
 class ScoredGroup(NamedTuple):
     problem: Problem
     responses: Sequence[Response]
     rewards: Sequence[float]  # NaN where a response has none.
-    failure: str | None = None  # "errors" or "timeouts", when that is why.
+    failure: str | None = None  # "errors", "timeouts" or "engine", when that is why.
+    max_score: float = 1.0  # The reward that counts as solved.
+
+    @property
+    def known_rewards(self) -> list[float]:
+        return [reward for reward in self.rewards if not math.isnan(reward)]
+
+    @property
+    def solve_rate(self) -> float:
+        """The mean reward as a share of the maximum, from 0 to 1; NaN if there is none."""
+        if not self.known_rewards:
+            return math.nan
+        if self.max_score <= 0:
+            return statistics.fmean(map(self.is_solved, self.known_rewards))
+        return min(max(statistics.fmean(self.known_rewards) / self.max_score, 0.0), 1.0)
+
+    def is_solved(self, reward: float) -> bool:
+        return reward >= self.max_score - 1e-9
 
 
 def count_failures(groups: Sequence[ScoredGroup]) -> dict[str, int]:
@@ -53,7 +73,8 @@ class Scorer:
         self, config: RewardConfig, columns: Sequence[str], verifiers: Sequence[str]
     ) -> None:
         self._config = config
-        self._failures = 0
+        self._failures, self._is_closed = 0, False
+        self._thread = ThreadPoolExecutor(1, "scorer")
         self.name = config.function or ", ".join(verifiers)
         warm_up: Callable[[], object] = functools.partial(load_verifiers, verifiers)
         if config.function:
@@ -64,9 +85,16 @@ class Scorer:
         except RewardError as error:
             raise InputError(f"cannot load {self.name}: {error}") from error
 
-    def max_score(self, problem: Problem) -> float:
-        """The reward that counts as solved."""
-        return self._config.max_score if self._config.function else len(problem.checks)
+    def submit(self, problem: Problem, responses: Sequence[Response]) -> Future[ScoredGroup]:
+        """Scores in the background. An error that ends the run interrupts it at once."""
+
+        def report(future: Future[ScoredGroup]) -> None:
+            if not (self._is_closed or future.cancelled()) and (error := future.exception()):
+                interrupts.report(error)
+
+        future = self._thread.submit(self.score, problem, responses)
+        future.add_done_callback(report)
+        return future
 
     def score(self, problem: Problem, responses: Sequence[Response]) -> ScoredGroup:
         try:
@@ -77,10 +105,11 @@ class Scorer:
             kind, cause = "errors", str(error)
         else:
             self._failures = 0
-            return ScoredGroup(problem, responses, rewards)
+            best = self._config.max_score if self._config.function else len(problem.checks)
+            return ScoredGroup(problem, responses, rewards, max_score=best)
 
         self._failures += 1
-        if self._failures >= _GIVE_UP_AFTER:
+        if self._failures >= GIVE_UP_AFTER:
             raise InputError(f"scoring failed for {self._failures} groups in a row: {cause}")
         log.warning("no rewards for %s: %s", problem.origin, cause)
         return ScoredGroup(problem, responses, [math.nan] * len(responses), kind)
@@ -89,9 +118,12 @@ class Scorer:
         call = functools.partial(self._worker.call, timeout=self._config.timeout)
         texts = [response.text for response in responses]
         if self._config.function:
-            ids = [response.tokens for response in responses]
+            ids = [list(response.tokens) for response in responses]
             return call(run_function, self.name, problem.prompt, problem.columns, texts, ids)
         return call(run_verifiers, [tuple(check) for check in problem.checks], texts)
 
     def close(self) -> None:
+        self._is_closed = True
+        self._thread.shutdown(wait=False, cancel_futures=True)
         self._worker.close()
+        self._thread.shutdown()

@@ -2,106 +2,138 @@
 
 import collections
 import itertools
-import math
-import time
+import logging
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-import numpy as np
-
+from jgrpo.config.schema import StreamConfig
 from jgrpo.data.iterator import PromptIterator
-from jgrpo.data.packing import Group, Sample
-from jgrpo.ops.advantages import group_advantages
-from jgrpo.rollout.engine import Engine, Request
-from jgrpo.rollout.scoring import ScoredGroup, Scorer, by_source, count_failures
+from jgrpo.data.mixture import Mixture
+from jgrpo.data.packing import Group
+from jgrpo.errors import InputError
+from jgrpo.rollout.buffer import Status
+from jgrpo.rollout.collector import Collector
+from jgrpo.rollout.engine import Response
+from jgrpo.rollout.filtering import Filter, Verdict
+from jgrpo.rollout.metrics import Metrics, step_metrics
 
-_advantages = jax.jit(group_advantages, static_argnames="kind")
-_SOURCE_METRICS = ("prompts", "reward/mean", "response/mean_length")
+log = logging.getLogger(__name__)
+
+_STATUSES = {"trained": Status.TRAINED, "failed": Status.FAILED}
+_REMEDIES = {
+    "zero": ("all scored 0", "check the reward in traces/, or try easier data or longer responses"),
+    "solved": ("were all solved", "try harder data"),
+    "other": ("had equal rewards", "check the reward in traces/, or raise rollout.group_size"),
+    "truncated": ("were truncated", "raise rollout.max_new_tokens"),
+    "failed": ("got no reward", "check the reward"),
+}
 
 
 class Rollouts(NamedTuple):
     """One step's responses."""
 
-    scored: list[ScoredGroup]  # Every group, before filtering.
-    advantages: list[list[float]]  # Of each group in `scored`.
-    groups: list[Group]  # What is left to train on.
-    metrics: dict[str, float]
+    verdicts: list[Verdict]  # Of every group that left the buffer.
+    metrics: Metrics
+
+    @property
+    def groups(self) -> list[Group]:
+        """What there is to train on."""
+        return [Group(v.scored.problem.tokens, v.samples) for v in self.verdicts if v.samples]
 
 
 class Stream:
-    """Synchronous: a batch is sampled from the newest weights, and scored, when it is asked for."""
+    """Keeps `async_steps` steps' prompts in the buffer beyond those that the step needs.
+
+    Groups are used in the order of their draws, so none waits for more than `async_steps` steps.
+    """
 
     def __init__(
         self,
+        problems: Mixture,
         prompts: PromptIterator,
-        engine: Engine,
-        scorer: Scorer,
+        collector: Collector,
+        group_filter: Filter,
+        config: StreamConfig,
         *,
         prompts_per_step: int,
-        advantages: Literal["standard", "centered"],
-        filter_equal_rewards: bool,
     ) -> None:
-        self.engine = engine
-        self.prompts, self._scorer = prompts, scorer
-        self._size, self._kind, self._filter = prompts_per_step, advantages, filter_equal_rewards
+        self._problems, self.prompts, self._collector = problems, prompts, collector
+        self._buffer, self._filter = collector.buffer, group_filter
+        self._config, self._size = config, prompts_per_step
+
+    @property
+    def is_exhausted(self) -> bool:
+        return not self._buffer and not self.prompts.has_next()
+
+    @property
+    def position(self) -> int:
+        """How far into the epochs' rows the steps have come, the excluded rows included."""
+        return self.prompts.position - len(self._buffer)
 
     def get_state(self) -> dict[str, Any]:
-        return {"prompts": self.prompts.get_state()}
+        return {"prompts": self.prompts.get_state(), "buffer": self._buffer.get_state()}
 
     def set_state(self, state: dict[str, Any]) -> None:
         if "drawn" in state:  # Format 1, which had the same order and saved only this count.
             collections.deque(itertools.islice(self.prompts, state["drawn"]), maxlen=0)
-        else:
-            self.prompts.set_state(state["prompts"])
+            return
+        self.prompts.set_state(state["prompts"])
+        self._buffer.set_state(state["buffer"], self._problems)
 
-    def next_batch(self) -> Rollouts:
-        started = time.perf_counter()
-        # One by one, so that a step can span the end of an epoch and needs no padding.
-        draws = [d for batch in itertools.islice(self.prompts, self._size) for d in batch.draws]
-        problems = [draw.row for draw in draws]
-        responses = self.engine.generate([Request(d.group_id, d.row.tokens) for d in draws])
-        sampled = time.perf_counter()
+    def forget_responses(self) -> None:
+        """The buffer's prompts stay, and are sampled anew."""
+        for entry in self._buffer.select(Status.ABORTED, Status.EXPIRED, Status.COMPLETED):
+            entry.responses = [Response()] * len(entry.responses)
+            self._buffer.mark(entry, Status.EXPIRED)
 
-        scored = list(map(self._scorer.score, problems, responses))
-        advantages = [
-            _advantages(np.array(group.rewards, np.float32), kind=self._kind).tolist()
-            for group in scored
-        ]
-        trainable = map(_trainable, scored, advantages)
-        groups = [
-            group
-            for group in trainable
-            if group.samples and (not self._filter or any(s.advantage for s in group.samples))
-        ]
-        metrics = _summarise(scored) | {
-            "groups/trained": len(groups),
-            "groups/filtered": len(scored) - len(groups),
-            "time/sample": sampled - started,
-            "time/score": time.perf_counter() - sampled,
-        }
-        for name, own in by_source(scored).items():
-            summary = _summarise(own) | {"prompts": len(own)}
-            metrics |= {f"source/{name}/{key}": summary[key] for key in _SOURCE_METRICS}
-        return Rollouts(scored, advantages, groups, metrics)
+    def next_batch(self, version: int) -> Rollouts:
+        """A step's groups, for weights that have been trained for `version` steps."""
+        self._collector.begin(version)
+        verdicts: list[Verdict] = []
+        excluded = 0
+        while (wanted := self._wanted(verdicts)) and not self.is_exhausted:
+            self._draw(wanted + self._config.async_steps * self._size)
+            for entry, scored in self._collector.take(wanted):
+                verdicts.append(verdict := self._filter.judge(entry.draw, scored))
+                self._buffer.retire(entry, _STATUSES.get(verdict.outcome, Status.FILTERED))
+                excluded += self._exclude_if_solved(verdict)
+        self._collector.end()
+        self._report_shortfall(verdicts, version + 1)
+        metrics = step_metrics(verdicts, self._collector, version=version, size=self._size)
+        return Rollouts(verdicts, metrics | {"groups/excluded": excluded})
 
+    def _wanted(self, verdicts: Sequence[Verdict]) -> int:
+        """How many more groups this step takes."""
+        if not self._config.active_sampling:
+            return self._size - len(verdicts)
+        missing = self._size - sum(verdict.outcome == "trained" for verdict in verdicts)
+        return min(missing, self._config.max_refills * self._size + self._size - len(verdicts))
 
-def _trainable(group: ScoredGroup, advantages: Sequence[float]) -> Group:
-    """The responses that have a reward."""
-    rows = zip(group.responses, group.rewards, advantages, strict=True)
-    samples = [Sample(r.tokens, r.logprobs, a) for r, reward, a in rows if not math.isnan(reward)]
-    return Group(group.problem.tokens, samples)
+    def _draw(self, size: int) -> None:
+        """One by one, so that a step can span the end of an epoch and needs no padding."""
+        while len(self._buffer) < size and self.prompts.has_next():
+            self._buffer.add(*next(self.prompts).draws)
 
+    def _exclude_if_solved(self, verdict: Verdict) -> bool:
+        threshold = self._config.no_resampling_pass_rate
+        if threshold is None or not verdict.scored.solve_rate >= threshold - 1e-9:
+            return False
+        for index in self._problems.copies(verdict.draw.row_index):
+            self.prompts.exclude(index)
+        return True
 
-def _summarise(groups: Sequence[ScoredGroup]) -> dict[str, float]:
-    responses = [response for group in groups for response in group.responses]
-    rewards = [reward for group in groups for reward in group.rewards if not math.isnan(reward)]
-    tokens = sum(len(response.tokens) for response in responses)
-    return {
-        "reward/mean": float(np.mean(rewards or math.nan)),
-        "reward/std": float(np.std(rewards or math.nan)),
-        **{f"reward/{name}": count for name, count in count_failures(groups).items()},
-        "tokens/generated": tokens,
-        "response/mean_length": tokens / len(responses),
-        "response/truncated": sum(r.finish_reason == "length" for r in responses) / len(responses),
-    }
+    def _report_shortfall(self, verdicts: Sequence[Verdict], step: int) -> None:
+        outcomes = collections.Counter[str](verdict.outcome for verdict in verdicts)
+        trained = outcomes.pop("trained", 0)
+        gave_up = self._config.active_sampling and trained < self._size and not self.is_exhausted
+        if not outcomes or (trained and not gave_up):
+            return
+        causes = ", ".join(f"{n} {_REMEDIES[outcome][0]}" for outcome, n in outcomes.most_common())
+        why = f"of {len(verdicts)} groups, {causes}; {_REMEDIES[outcomes.most_common()[0][0]][1]}"
+        if not gave_up:
+            log.warning("step %d has nothing to train on: %s", step, why)
+            return
+        message = f"active sampling found {trained} of {self._size} groups for step {step}: {why}"
+        if not trained:
+            raise InputError(f"{message}. stream.max_refills sets how long it tries")
+        log.warning("%s", message)

@@ -2,11 +2,13 @@
 
 import logging
 import sys
+import traceback
 from collections.abc import Sequence
+from typing import Any
 
 from tqdm import tqdm
 
-from jgrpo.rollout.scoring import ScoredGroup
+from jgrpo.rollout.scoring import ScoredGroup, by_source
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +29,30 @@ def show_messages() -> None:
     logger.setLevel(logging.INFO)
 
 
+def quiet_orbax() -> None:
+    """When a checkpoint fails, each of its arrays prints a traceback. jgrpo gives the cause once."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return (
+            record.levelno < logging.ERROR or "orbax" not in record.pathname + record.getMessage()
+        )
+
+    def on_unraisable(event: Any) -> None:
+        text = "".join(traceback.format_exception(event.exc_value))
+        if "orbax" not in text and "Event loop is closed" not in text:
+            sys.__unraisablehook__(event)
+
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(is_news)
+    sys.unraisablehook = on_unraisable
+
+
 class Progress:
     """A bar with the time left on a terminal; elsewhere, the same as a line for each step."""
 
     def __init__(self, step: int, num_steps: int) -> None:
         self._is_terminal = sys.stderr.isatty()
-        self._start, self._total, self._seconds = step, num_steps, 0.0
+        self._start, self._seconds = step, 0.0
         self._bar = tqdm(
             initial=step,
             total=num_steps,
@@ -42,18 +62,19 @@ class Progress:
             disable=not self._is_terminal or step >= num_steps,
         )
 
-    def step(self, step: int, metrics: dict[str, float]) -> None:
+    def step(self, step: int, last: int, metrics: dict[str, float]) -> None:
         summary = (
             f"reward {metrics['reward/mean']:.3f}, length {metrics['response/mean_length']:.1f}, "
             f"grad norm {metrics['grad_norm']:.2f}"
         )
         self._bar.set_postfix_str(summary, refresh=False)
+        self._bar.total = last
         self._bar.update()
         self._seconds += metrics["time/step"]
         if not self._is_terminal:
-            left = tqdm.format_interval(self._seconds / (step - self._start) * (self._total - step))
+            left = tqdm.format_interval(self._seconds / (step - self._start) * (last - step))
             took = f"{metrics['time/step']:.1f} s, ETA {left}"
-            log.info("step %d/%d: %s, %s", step, self._total, summary, took)
+            log.info("step %d/%d: %s, %s", step, last, summary, took)
 
     def close(self) -> None:
         self._bar.close()
@@ -64,8 +85,19 @@ def _excerpt(text: str, limit: int = 160) -> str:
     return repr(text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}")
 
 
+def show_evaluation(
+    step: int, metrics: dict[str, float], groups: Sequence[ScoredGroup], samples: int
+) -> None:
+    accuracy = f"{metrics['eval/accuracy']:.1%}"
+    log.info("step %d: accuracy %s on %d held-out problems", step, accuracy, len(groups))
+    sources = by_source(groups)
+    for name, own in sources.items() if len(sources) > 1 else ():
+        log.info("  %s: %s on %d", name, f"{metrics[f'eval/source/{name}/accuracy']:.1%}", len(own))
+    show_samples(groups[:samples])
+
+
 def show_samples(groups: Sequence[ScoredGroup]) -> None:
-    for problem, responses, rewards, _ in groups:
+    for problem, responses, rewards, *_ in groups:
         prompt = (
             problem.prompt if isinstance(problem.prompt, str) else problem.prompt[-1]["content"]
         )

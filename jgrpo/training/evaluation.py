@@ -1,46 +1,58 @@
-"""Greedy accuracy on the held-out problems."""
+"""Accuracy on the held-out problems."""
 
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jgrpo.data.iterator import Draw
 from jgrpo.data.problem import Problem
-from jgrpo.models.decoder import Params
-from jgrpo.rollout.engine import Engine, Request
-from jgrpo.rollout.scoring import ScoredGroup, Scorer, by_source, count_failures
+from jgrpo.rollout.buffer import Status
+from jgrpo.rollout.collector import Collector
+from jgrpo.rollout.scoring import ScoredGroup, by_source, count_failures
 
 _SOURCE_METRICS = ("prompts", "accuracy", "reward")
 
 
 class Evaluation(NamedTuple):
-    problems: Sequence[Problem]
-    engine: Engine
-    scorer: Scorer
+    """It has a buffer and random numbers of its own, so training goes on as if it had not run."""
 
-    def run(self, params: Params) -> tuple[dict[str, float], list[ScoredGroup]]:
-        """The metrics and the responses. A response without a reward counts as not solved."""
-        started = time.perf_counter()
-        self.engine.set_weights(params)
-        problems = list(self.problems)
-        groups = self.engine.generate([Request(i, p.tokens) for i, p in enumerate(problems)])
-        scored = list(map(self.scorer.score, problems, groups))
-        metrics = {f"eval/{key}": value for key, value in self._summarise(scored).items()}
+    problems: Sequence[Problem]
+    collector: Collector
+    samples: int
+    shuffle_seed: int | None
+
+    def run(self, step: int) -> tuple[dict[str, float], list[ScoredGroup]]:
+        """The metrics and the responses, from the weights that the engine has after `step`."""
+        started, buffer = time.perf_counter(), self.collector.buffer
+        order = np.arange(len(self.problems))
+        if self.shuffle_seed is not None:
+            np.random.default_rng([self.shuffle_seed, step]).shuffle(order)
+        self.collector.begin(step)
+        for i in order.tolist():
+            buffer.add(Draw(self.problems[i], i, 0, i, range(self.samples), is_padding=False))
+        scored = []
+        for entry, group in self.collector.take(len(order)):
+            buffer.retire(entry, Status.FILTERED)
+            scored.append(group)
+        self.collector.end()
+
+        metrics = {f"eval/{key}": value for key, value in _summarise(scored).items()}
         for name, own in by_source(scored).items():
-            summary = self._summarise(own) | {"prompts": len(own)}
+            summary = _summarise(own) | {"prompts": len(own)}
             metrics |= {f"eval/source/{name}/{key}": summary[key] for key in _SOURCE_METRICS}
         return metrics | {"time/eval": time.perf_counter() - started}, scored
 
-    def _summarise(self, groups: Sequence[ScoredGroup]) -> dict[str, float]:
-        rewards = np.array([group.rewards[0] for group in groups])
-        best = np.array([self.scorer.max_score(group.problem) for group in groups])
-        known, responses = rewards[~np.isnan(rewards)], [group.responses[0] for group in groups]
-        metrics = {
-            "accuracy": np.mean(rewards >= best - 1e-9),
-            "reward": known.mean() if len(known) else np.nan,
-            "mean_length": np.mean([len(response.tokens) for response in responses]),
-            "truncated": np.mean([response.finish_reason == "length" for response in responses]),
-            "unscored": count_failures(groups)["unscored"],
-        }
-        return {name: float(value) for name, value in metrics.items()}
+
+def _summarise(groups: Sequence[ScoredGroup]) -> dict[str, float]:
+    """A response without a reward counts as not solved."""
+    responses = [response for group in groups for response in group.responses]
+    metrics: dict[str, Any] = {
+        "accuracy": np.mean([group.is_solved(r) for group in groups for r in group.rewards]),
+        "reward": np.mean([r for group in groups for r in group.known_rewards] or np.nan),
+        "mean_length": np.mean([len(response.tokens) for response in responses]),
+        "truncated": np.mean([response.finish_reason == "length" for response in responses]),
+        "unscored": count_failures(groups)["unscored"],
+    }
+    return {name: float(value) for name, value in metrics.items()}

@@ -4,28 +4,42 @@ import contextlib
 import dataclasses
 import logging
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jgrpo import heap
+from jgrpo import heap, interrupts
 from jgrpo.config.schema import Config
-from jgrpo.rollout.scoring import by_source
-from jgrpo.rollout.stream import Rollouts, Stream
+from jgrpo.errors import InputError, RunError
+from jgrpo.rollout.engine import Engine
+from jgrpo.rollout.metrics import Metrics
+from jgrpo.rollout.stream import Stream
+from jgrpo.training import console
 from jgrpo.training.checkpoints import Checkpoints
-from jgrpo.training.console import Progress, show_samples
 from jgrpo.training.evaluation import Evaluation
 from jgrpo.training.optimizer import TrainState, learning_rate
+from jgrpo.training.plan import last_step
 from jgrpo.training.records import MetricsLog, TraceLog
 from jgrpo.training.update import Updater
 
 log = logging.getLogger(__name__)
 
 
+class Boundary(NamedTuple):
+    """All that there is to a run between two steps."""
+
+    step: int
+    state: TrainState
+    stream: dict[str, Any]
+    metrics: Metrics  # The step's, whose line is written only after its checkpoint and evaluation.
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Loop:
     config: Config
-    num_steps: int
+    num_problems: int
+    engine: Engine
     stream: Stream
     updater: Updater
     evaluation: Evaluation | None
@@ -34,58 +48,81 @@ class Loop:
     metrics: MetricsLog
     traces: TraceLog
 
-    def run(self, state: TrainState, done: int) -> TrainState:
-        """Trains from the step after `done` to the last."""
-        if done == 0 and self.evaluation:
-            self.metrics.write(0, self._evaluate(self.evaluation, state, 0))
-        with contextlib.closing(Progress(done, self.num_steps)) as progress:
-            for step in range(done + 1, self.num_steps + 1):
-                state, metrics = self._step(state, step)
-                progress.step(step, metrics)
-                if self.evaluation and self._is_due(step, self.config.eval.every):
-                    metrics |= self._evaluate(self.evaluation, state, step)
-                self.metrics.write(step, metrics)
-                if self._is_due(step, self.config.checkpoint.every):
-                    position = {"stream": self.stream.get_state()}
-                    self.checkpoints.save(step, state, self.identity | position)
-        return state
+    def run(self, at: Boundary) -> Boundary:
+        """Trains to the last step. If it is stopped, it saves the last boundary that it passed."""
+        progress = console.Progress(at.step, self._last_step(at.step))
+        try:
+            self.engine.set_weights(at.state.params, at.step)
+            if self.metrics.last_step < at.step:
+                self._record(at)
+            while not self._is_last(at.step):
+                at = self._step(at)
+                progress.step(at.step, self._last_step(at.step), at.metrics)
+                is_due = self._is_due(at.step, self.config.checkpoint.every)
+                self._record(at, self._save(at) if is_due else {})
+        except (interrupts.Stopped, InputError, RunError):
+            self._rescue(at)
+            raise
+        finally:
+            progress.close()
+        self.checkpoints.wait()
+        return at
 
-    def _step(self, state: TrainState, step: int) -> tuple[TrainState, dict[str, float]]:
-        started = time.perf_counter()
-        self.stream.engine.set_weights(state.params)
-        rollouts = self.stream.next_batch()
-        self._report(rollouts, step)
+    def _step(self, at: Boundary) -> Boundary:
+        interrupts.check()
+        started, step = time.perf_counter(), at.step + 1
+        rate = learning_rate(self.config.optimizer, step, self._last_step(at.step))
+        rollouts = self.stream.next_batch(at.step)
 
         sampled = time.perf_counter()
-        rate = learning_rate(self.config.optimizer, step, self.num_steps)
         rng = np.random.default_rng([self.config.seed, step])
-        state, metrics = self.updater.update(state, rollouts.groups, rate, rng)
+        state, metrics = self.updater.update(at.state, rollouts.groups, rate, rng)
+        self.engine.set_weights(state.params, step)
+        updated = time.perf_counter()
+
+        if self.config.traces.enabled:
+            self.traces.write(step, rollouts.verdicts)
+        if not self.evaluation and step % 10 == 1:
+            console.show_samples(
+                [v.scored for v in rollouts.verdicts[: self.config.console.samples]]
+            )
+        stream = self.stream.get_state()
         heap.trim_if_grown()
-        ended = time.perf_counter()
-        times = {"time/update": ended - sampled, "time/step": ended - started}
-        return state, rollouts.metrics | metrics | times | {"learning_rate": rate}
+        times = {"time/update": updated - sampled, "time/step": time.perf_counter() - started}
+        metrics |= rollouts.metrics | times | {"learning_rate": rate}
+        return Boundary(step, state, stream, metrics)
+
+    def _last_step(self, done: int) -> int:
+        if done and self.stream.is_exhausted:
+            return done
+        return last_step(self.config, self.num_problems, done, self.stream.position)
+
+    def _is_last(self, step: int) -> bool:
+        return step >= self._last_step(step)
 
     def _is_due(self, step: int, every: int) -> bool:
-        return step == self.num_steps or (every > 0 and step % every == 0)
+        return self._is_last(step) or (every > 0 and step % every == 0)
 
-    def _report(self, rollouts: Rollouts, step: int) -> None:
-        if self.config.traces.enabled:
-            self.traces.write(step, rollouts)
-        if not self.evaluation and step % 10 == 1:
-            show_samples(rollouts.scored[: self.config.console.samples])
-        if not rollouts.groups:
-            mean = rollouts.metrics["reward/mean"]
-            cause = f"each group's rewards are equal (mean {mean:g})"
-            cause = "no response got a reward" if np.isnan(mean) else cause
-            log.warning("step %d has nothing to train on: %s", step, cause)
+    def _save(self, at: Boundary) -> Metrics:
+        started = time.perf_counter()
+        progress = self.identity | {"stream": at.stream, "metrics": at.metrics}
+        self.checkpoints.save(at.step, at.state, progress)
+        return {"time/checkpoint": time.perf_counter() - started}
 
-    def _evaluate(self, evaluation: Evaluation, state: TrainState, step: int) -> dict[str, float]:
-        metrics, groups = evaluation.run(state.params)
-        accuracy = f"{metrics['eval/accuracy']:.1%}"
-        log.info("step %d: accuracy %s on %d held-out problems", step, accuracy, len(groups))
-        sources = by_source(groups)
-        for name, own in sources.items() if len(sources) > 1 else ():
-            accuracy = f"{metrics[f'eval/source/{name}/accuracy']:.1%}"
-            log.info("  %s: %s on %d", name, accuracy, len(own))
-        show_samples(groups[: self.config.console.samples])
-        return metrics
+    def _rescue(self, at: Boundary) -> None:
+        """Saves, unless the step that was cut short has begun to overwrite the weights."""
+        if not at.step or any(array.is_deleted() for array in jax.tree.leaves(at.state)):
+            return
+        with contextlib.suppress(RunError):  # What stopped the run may be the disk.
+            self._save(at)
+            self.checkpoints.wait()
+            log.info("saved step %d", at.step)
+
+    def _record(self, at: Boundary, more: Metrics | None = None) -> None:
+        metrics = at.metrics | (more or {})
+        if self.evaluation and (not at.step or self._is_due(at.step, self.config.eval.every)):
+            results, groups = self.evaluation.run(at.step)
+            console.show_evaluation(at.step, results, groups, self.config.console.samples)
+            metrics |= results
+        if metrics:
+            self.metrics.write(at.step, metrics)

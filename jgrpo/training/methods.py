@@ -14,6 +14,7 @@ class Method(NamedTuple):
     advantages: Literal["standard", "centered"]
 
 
+_ASYNC_CAP = 2.0  # Stale tokens come from another policy, which the weights correct for.
 _METHODS = {
     "grpo": Method("ppo", 0.2, 0.2, "sequence", "standard"),
     "dapo": Method("ppo", 0.2, 0.28, "token", "standard"),
@@ -29,8 +30,9 @@ def method_of(config: LossConfig) -> Method:
     return _METHODS[config.kind]._replace(**{k: v for k, v in given.items() if v is not None})
 
 
-def objective_of(config: LossConfig, max_new_tokens: int) -> Objective:
+def objective_of(config: LossConfig, max_new_tokens: int, *, is_async: bool = False) -> Objective:
     method = method_of(config)
+    cap = _ASYNC_CAP * is_async if config.importance_cap is None else config.importance_cap
     return Objective(
         surrogate=method.surrogate,
         clip_low=method.clip_low,
@@ -39,5 +41,5 @@ def objective_of(config: LossConfig, max_new_tokens: int) -> Objective:
         constant_length=max_new_tokens,
         kl_coef=config.kl_coef,
         kl_estimator=config.kl_estimator,
-        importance_cap=config.importance_cap,
+        importance_cap=cap or None,
     )

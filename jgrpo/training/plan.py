@@ -54,13 +54,16 @@ def make_plan(config: Config) -> Plan:
     distribution = Distribution(
         temperature=rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k
     )
+    in_flight = rollout.prompts_per_step * (1 + config.stream.async_steps)
     sampling = sampling_for(
-        train, rollout.prompts_per_step, rollout.group_size, rollout.max_new_tokens, distribution
+        train, in_flight, rollout.group_size, rollout.max_new_tokens, distribution
     )
     eval_sampling = None
     if held_out:
-        new = config.eval.max_new_tokens or rollout.max_new_tokens
-        eval_sampling = sampling_for(held_out, len(held_out), 1, new, Distribution(temperature=0))
+        own = config.eval
+        new = own.max_new_tokens or rollout.max_new_tokens
+        distribution = Distribution(temperature=own.temperature, top_p=own.top_p, top_k=own.top_k)
+        eval_sampling = sampling_for(held_out, len(held_out), own.samples, new, distribution)
 
     return Plan(
         folder=loader.folder,
@@ -81,16 +84,21 @@ def epochs_of(config: Config) -> int | None:
 
 
 def last_step(config: Config, problems: int, done: int, drawn: int) -> int:
-    """The step that ends a run which has drawn `drawn` prompts in `done` steps."""
-    last = config.num_steps or 0
+    """The step that ends a run which has used up `drawn` of its epochs' rows in `done` steps.
+
+    In epochs it is a bound, which comes down as active sampling and exclusion use rows faster.
+    """
     if epochs := epochs_of(config):
         left = epochs * problems - drawn
-        last = done + math.ceil(left / config.rollout.prompts_per_step) if left >= 0 else 0
+        return done + math.ceil(left / config.rollout.prompts_per_step) if left >= 0 else 0
+    return config.num_steps or 0
+
+
+def check_length(config: Config, last: int, done: int) -> None:
     if last < done:
         raise InputError(f"the checkpoint of step {done} is beyond num_steps or num_epochs")
-    if config.optimizer.warmup_steps > last > 0:
+    if config.optimizer.warmup_steps > last > 0 and not done:
         raise InputError(f"optimizer.warmup_steps exceeds the run's {last} steps")
-    return last
 
 
 def _round_up(size: int, multiple: int) -> int:

@@ -5,11 +5,12 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jgrpo.rollout.stream import Rollouts
+from jgrpo.errors import InputError, RunError
+from jgrpo.rollout.filtering import Verdict
 
 _TRACES_PER_FILE = 10_000
 
@@ -20,32 +21,45 @@ def _append(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     def strict(value: Any) -> Any:
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    with path.open("a", encoding="utf-8") as file:
-        for row in rows:
-            file.write(json.dumps({k: strict(v) for k, v in row.items()}, default=str) + "\n")
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with path.open("a", encoding="utf-8") as file:
+            for row in rows:
+                file.write(json.dumps({k: strict(v) for k, v in row.items()}, default=str) + "\n")
+            file.flush()
+            os.fsync(file.fileno())  # No checkpoint may outlive the lines before it.
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from error
 
 
-def _cut_after(path: Path, step: int) -> int:
-    """Removes the lines of later steps, and one that was left unfinished. Counts the rest."""
-    size = count = 0
+def _cut_after(path: Path, step: int) -> tuple[int, int]:
+    """Removes the lines of later steps, and one that was left unfinished.
+
+    Returns:
+      The number of lines that stay, and the step of the last.
+    """
+    size, count, last = 0, 0, -1
     with path.open("rb") as file:
         for line in file:
-            if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                break
-            size, count = size + len(line), count + 1
+            try:
+                if not line.endswith(b"\n") or (own := json.loads(line)["step"]) > step:
+                    break
+            except (ValueError, LookupError, TypeError):
+                raise InputError(f"{path}, line {count + 1} is damaged; remove it") from None
+            size, count, last = size + len(line), count + 1, own
     os.truncate(path, size)
-    return count
+    return count, last
 
 
 class MetricsLog:
     def __init__(self, workdir: Path, resumed_step: int) -> None:
         """`resumed_step` is -1 for a run that starts afresh."""
         self._path = workdir / "metrics.jsonl"
-        if self._path.exists():
-            _cut_after(self._path, resumed_step)
+        self.last_step = _cut_after(self._path, resumed_step)[1] if self._path.exists() else -1
 
-    def write(self, step: int, metrics: dict[str, float]) -> None:
+    def write(self, step: int, metrics: dict[str, Any]) -> None:
         _append(self._path, [{"step": step} | dict(sorted(metrics.items()))])
+        self.last_step = step
 
 
 class TraceLog:
@@ -55,22 +69,23 @@ class TraceLog:
         self._folder, self._model_name = workdir / "traces", model_name
         self._written = 0
         for path in sorted(self._folder.glob("run_rollouts_*.jsonl"), reverse=True):
-            if count := _cut_after(path, resumed_step):
+            count, _ = _cut_after(path, resumed_step)
+            if count:
                 self._written = int(path.stem.rpartition("_")[2]) * _TRACES_PER_FILE + count
                 break
             path.unlink()
 
-    def write(self, step: int, rollouts: Rollouts) -> None:
+    def write(self, step: int, verdicts: Sequence[Verdict]) -> None:
         if not self._written:
-            self._folder.mkdir(exist_ok=True)
             metadata = {
                 "run_name": "run",
                 "git_commit": None,
                 "model_name": self._model_name,
                 "timestamp": datetime.datetime.now(datetime.UTC).isoformat(),
             }
-            (self._folder / "run_metadata.jsonl").write_text(json.dumps(metadata) + "\n")
-        rows = self._rows(step, rollouts)
+            (self._folder / "run_metadata.jsonl").unlink(missing_ok=True)
+            _append(self._folder / "run_metadata.jsonl", [metadata])
+        rows = self._rows(step, verdicts)
         while chunk := list(
             itertools.islice(rows, _TRACES_PER_FILE - self._written % _TRACES_PER_FILE)
         ):
@@ -78,8 +93,8 @@ class TraceLog:
             _append(self._folder / f"run_rollouts_{shard:06d}.jsonl", chunk)
             self._written += len(chunk)
 
-    def _rows(self, step: int, rollouts: Rollouts) -> Iterator[dict[str, Any]]:
-        for g, group in enumerate(rollouts.scored):
+    def _rows(self, step: int, verdicts: Sequence[Verdict]) -> Iterator[dict[str, Any]]:
+        for g, (draw, group, advantages, outcome, _) in enumerate(verdicts):
             for i, response in enumerate(group.responses):
                 yield {
                     "step": step,
@@ -88,12 +103,17 @@ class TraceLog:
                     "prompt_tokens": group.problem.tokens,
                     "response_tokens": response.tokens,
                     "reward": group.rewards[i],
-                    "advantage": rollouts.advantages[g][i],
+                    "advantage": advantages[i],
                     "finish_reason": response.finish_reason,
                     "dataset": group.problem.columns.get("dataset") or group.problem.source,
                     "ground_truth": group.problem.answer,
                     "request_info": None,
                     "logprobs": response.logprobs,
+                    "weight_versions": response.versions,
+                    "group_id": draw.group_id,
+                    "rollout_id": draw.rollout_ids[i],
+                    "epoch": draw.epoch,
+                    "outcome": outcome,
                     "source": group.problem.source,
                     "prompt": group.problem.prompt,
                     "response": response.text,

@@ -1,32 +1,38 @@
 """A run from start to end: its parts are built, it starts or resumes, and it is exported."""
 
 import contextlib
+import functools
 import logging
 from pathlib import Path
+from typing import Any
 
 import jax
+import safetensors
 from jax.sharding import Mesh
 
-from jgrpo import runtime
+from jgrpo import interrupts, runtime
 from jgrpo.config.schema import Config
 from jgrpo.config.validation import idle_settings
 from jgrpo.data.iterator import PromptIterator
 from jgrpo.data.mixture import Mixture
+from jgrpo.errors import RunError
 from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.hub import model_folder
 from jgrpo.models.weights import export_model, load_params, narrow_params, param_shapes
+from jgrpo.rollout.collector import Collector
 from jgrpo.rollout.decoding import Sampling
+from jgrpo.rollout.filtering import Filter
 from jgrpo.rollout.native import NativeEngine
 from jgrpo.rollout.scoring import Scorer
 from jgrpo.rollout.stream import Stream
 from jgrpo.training import workdir as workdirs
-from jgrpo.training.checkpoints import Checkpoints
+from jgrpo.training.checkpoints import Checkpoints, checkpoint_folder
 from jgrpo.training.evaluation import Evaluation
 from jgrpo.training.gradient import Policy
-from jgrpo.training.loop import Loop
+from jgrpo.training.loop import Boundary, Loop
 from jgrpo.training.methods import method_of, objective_of
-from jgrpo.training.optimizer import TrainState, init_state
-from jgrpo.training.plan import Plan, epochs_of, last_step, make_plan
+from jgrpo.training.optimizer import init_state
+from jgrpo.training.plan import Plan, check_length, epochs_of, last_step, make_plan
 from jgrpo.training.records import MetricsLog, TraceLog
 from jgrpo.training.update import Updater
 
@@ -60,77 +66,117 @@ class _Run:
         if jax.device_count() > mesh.size:
             log.warning("using %d of the %d devices", mesh.size, jax.device_count())
 
-        self.stream = Stream(
-            PromptIterator(
-                plan.train,
-                seed=config.seed,
-                epochs=epochs_of(config),
-                group_size=config.rollout.group_size,
-            ),
-            self._engine(plan.sampling),
-            self._scorer("training", plan.train),
-            prompts_per_step=config.rollout.prompts_per_step,
-            advantages=method_of(config.loss).advantages,
-            filter_equal_rewards=config.stream.filter_equal_rewards,
-        )
-        self.evaluation = None
-        if plan.eval_sampling:
-            scorer = self._scorer("held-out", plan.held_out)
-            self.evaluation = Evaluation(plan.held_out, self._engine(plan.eval_sampling), scorer)
+        self.engine = NativeEngine(self.model, plan.tokenizer, mesh, stop=config.rollout.stop)
+        self.stream = self._stream()
+        self.evaluation = self._evaluation(plan.eval_sampling) if plan.eval_sampling else None
 
     def complete(self, workdir: Path) -> None:
         config, plan = self.config, self.plan
-        checkpoints = Checkpoints(workdir, config.checkpoint.keep)
-        self.resources.callback(checkpoints.close)
+        checkpoints = self._checkpoints(workdir)
         identity = workdirs.identity(config, plan)
-        done = max(checkpoints.steps(), default=0)
-        if done:
-            saved = checkpoints.progress(done)
-            workdirs.check_resume(saved, identity, workdir)
-            self.stream.set_state(saved["stream"])
-        num_steps = last_step(config, len(plan.train), done, self.stream.prompts.drawn)
-        state = self._initial_state(checkpoints, done)
+        start = self._resume(checkpoints, identity, workdir) or self._start()
         workdirs.write_config(workdir, config)
 
         loop = Loop(
             config=config,
-            num_steps=num_steps,
+            num_problems=len(plan.train),
+            engine=self.engine,
             stream=self.stream,
             updater=self._updater(),
             evaluation=self.evaluation,
             checkpoints=checkpoints,
             identity=identity,
-            metrics=MetricsLog(workdir, done or -1),
-            traces=TraceLog(workdir, done, config.model.name),
+            metrics=MetricsLog(workdir, start.step or -1),
+            traces=TraceLog(workdir, start.step, config.model.name),
         )
-        state = loop.run(state, done)
-        if num_steps:
-            plan.tokenizer.use_template(plan.chat_template)
-            export_model(
-                state.params,
-                plan.folder,
-                workdir / "export",
-                config.export.dtype,
-                tokenizer=plan.tokenizer,
-            )
-            log.info("done: the model after step %d is in %s", num_steps, workdir / "export")
+        with interrupts.watching():
+            end = loop.run(start)
+        if self.stream.is_exhausted and (shortage := self.stream.prompts.shortage()):
+            log.info("%s: each reached stream.no_resampling_pass_rate", shortage)
+        if end.step:
+            self._export(end, workdir / "export")
 
-    def _initial_state(self, checkpoints: Checkpoints, done: int) -> TrainState:
+    def _checkpoints(self, workdir: Path) -> Checkpoints:
+        settings = self.config.checkpoint
+        folder = checkpoint_folder(workdir, settings.dir)
+        if (
+            settings.dir
+            and not settings.dir.startswith("gs://")
+            and Path(folder) != workdir.resolve()
+        ):
+            self.resources.enter_context(workdirs.lock(Path(folder)))
+        checkpoints = Checkpoints(folder, settings.keep)
+        self.resources.callback(checkpoints.close)
+        if not checkpoints.steps():
+            workdirs.check_checkpoint_dir(workdir, self.config)
+        return checkpoints
+
+    def _resume(
+        self, checkpoints: Checkpoints, identity: dict[str, Any], workdir: Path
+    ) -> Boundary | None:
+        check = functools.partial(workdirs.check_resume, current=identity, workdir=workdir)
         sharding = runtime.replicated(self.mesh)
-        if not done:
-            return jax.device_put(init_state(self._pretrained()), sharding)
-        log.info("resuming after step %d", done)
-        return checkpoints.state(done, param_shapes(self.model), sharding)
+        if not (newest := checkpoints.restore_newest(param_shapes(self.model), sharding, check)):
+            return None
+        step, state, saved = newest
+        self.stream.set_state(saved["stream"])
+        if workdirs.report_changes(saved, identity):
+            self.stream.forget_responses()
+        self._check_length(step)
+        log.info("resuming after step %d", step)
+        return Boundary(step, state, self.stream.get_state(), saved.get("metrics", {}))
+
+    def _start(self) -> Boundary:
+        self._check_length(0)
+        state = jax.device_put(init_state(self._pretrained()), runtime.replicated(self.mesh))
+        return Boundary(0, state, self.stream.get_state(), {})
+
+    def _check_length(self, done: int) -> None:
+        # By the prompts drawn, not those used: the ones in flight must be within the run too.
+        drawn = self.stream.prompts.position
+        check_length(self.config, last_step(self.config, len(self.plan.train), done, drawn), done)
+
+    def _export(self, end: Boundary, target: Path) -> None:
+        plan, dtype = self.plan, self.config.export.dtype
+        plan.tokenizer.use_template(plan.chat_template)
+        try:
+            export_model(end.state.params, plan.folder, target, dtype, tokenizer=plan.tokenizer)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise RunError(f"cannot write {target}: {error}. The checkpoint is whole") from error
+        log.info("done: the model after step %d is in %s", end.step, target)
 
     def _pretrained(self) -> Params:
         folder = model_folder(self.config.model.name, weights=True)
         return load_params(folder, self.model, runtime.replicated(self.mesh))
 
-    def _engine(self, sampling: Sampling) -> NativeEngine:
-        stop, seed = self.config.rollout.stop, self.config.seed
-        return NativeEngine(
-            self.model, self.plan.tokenizer, self.mesh, sampling, stop=stop, seed=seed
+    def _stream(self) -> Stream:
+        config, own, problems = self.config, self.config.stream, self.plan.train
+        collector = Collector(
+            self.engine.sampler(self.plan.sampling, config.seed),
+            self._scorer("training", problems),
+            max_staleness=own.async_steps if own.max_staleness is None else own.max_staleness,
+            inflight_updates=own.inflight_updates,
         )
+        prompts = PromptIterator(
+            problems,
+            seed=config.seed,
+            epochs=epochs_of(config),
+            group_size=config.rollout.group_size,
+        )
+        group_filter = Filter(
+            method_of(config.loss).advantages,
+            own.filter_equal_rewards,
+            own.mask_truncated_completions,
+        )
+        size = config.rollout.prompts_per_step
+        return Stream(problems, prompts, collector, group_filter, own, prompts_per_step=size)
+
+    def _evaluation(self, sampling: Sampling) -> Evaluation:
+        seed, problems = self.config.seed ^ 2**31, self.plan.held_out  # Not the seed of training.
+        sampler, scorer = self.engine.sampler(sampling, seed), self._scorer("held-out", problems)
+        collector = Collector(sampler, scorer, max_staleness=0, inflight_updates=False)
+        shuffle_seed = seed if self.config.eval.shuffle else None
+        return Evaluation(problems, collector, sampling.group_size, shuffle_seed)
 
     def _scorer(self, role: str, problems: Mixture) -> Scorer:
         scorer = Scorer(self.config.reward, list(problems.columns), problems.verifiers)
@@ -146,7 +192,9 @@ class _Run:
             reference = narrow_params(self._pretrained(), self.model.dtype)
         return Updater(
             Policy(self.model, self.plan.sampling.distribution, config.trainer.logit_chunk),
-            objective_of(config.loss, config.rollout.max_new_tokens),
+            objective_of(
+                config.loss, config.rollout.max_new_tokens, is_async=config.stream.async_steps > 0
+            ),
             config.optimizer,
             config.trainer,
             self.mesh,

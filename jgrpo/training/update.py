@@ -12,7 +12,7 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jgrpo import runtime
+from jgrpo import interrupts, runtime
 from jgrpo.config.schema import OptimizerConfig, TrainerConfig
 from jgrpo.data.packing import Group, Packs, pack
 from jgrpo.models.decoder import Params
@@ -62,23 +62,31 @@ class Updater:
     def update(
         self, state: TrainState, groups: Sequence[Group], rate: float, rng: np.random.Generator
     ) -> tuple[TrainState, dict[str, float]]:
-        """Trains on a step's groups, and returns the means of its updates' metrics."""
+        """Trains on a step's groups, and returns the means of its updates' metrics.
+
+        A signal stops it only before the first update, which overwrites `state`.
+        """
         if not groups:
             idle = ["loss", "grad_norm", "updates/applied", "updates/skipped", "tokens/trained"]
             return state, dict.fromkeys(idle, 0) | {"mismatch/mean_abs": 0}
         count = min(self._config.minibatches, len(groups))
         minibatches = [self._prepare(state.params, groups[i::count]) for i in range(count)]
-        results, skipped = [], 0
+        results: list[dict[str, float]] = []
+        skipped = 0
         for _ in range(self._config.epochs):
             for i in rng.permutation(count):
-                state, metrics, applied = self._step(state, minibatches[i], rate)
+                state, metrics, applied = self._step(state, minibatches[i], rate, not results)
                 results.append(metrics)
                 skipped += not applied
+        packs = self._rows * sum(len(minibatch.microbatches) for minibatch in minibatches)
+        places = sum(len(g.prompt) + sum(sample.size for sample in g.samples) for g in groups)
         return state, jax.tree.map(lambda *values: float(np.mean(values)), *results) | {
             "updates/applied": len(results) - skipped,
             "updates/skipped": skipped,
             "tokens/trained": int(sum(minibatch.totals.tokens for minibatch in minibatches)),
-            "packs": self._rows * sum(len(minibatch.microbatches) for minibatch in minibatches),
+            "packs": packs,
+            "packing/efficiency": places / (packs * self._pack_length),
+            "packing/packs_per_response": packs / sum(len(group.samples) for group in groups),
         }
 
     def _prepare(self, params: Params, groups: Sequence[Group]) -> _Minibatch:
@@ -90,6 +98,7 @@ class Updater:
         is_on_policy = self._config.minibatches * self._config.epochs == 1
         microbatches = []
         for packs in map(self._feed.put, pack(groups, length=self._pack_length, rows=self._rows)):
+            interrupts.check()
             old = None if is_on_policy else score(self._policy, params, packs).logprobs
             reference = score(whole, self._reference, packs).logprobs if self._reference else None
             microbatches.append(_Microbatch(packs, old, reference))
@@ -97,10 +106,11 @@ class Updater:
         return _Minibatch(microbatches, Totals(float(sum(lengths)), float(len(lengths))))
 
     def _step(
-        self, state: TrainState, minibatch: _Minibatch, rate: float
+        self, state: TrainState, minibatch: _Minibatch, rate: float, may_stop: bool
     ) -> tuple[TrainState, dict[str, float], bool]:
         gradient, shares = self._zeros_like(state.params), []
         for microbatch in minibatch.microbatches:
+            interrupts.check(may_stop=may_stop)
             gradient, share = self._accumulate(
                 state.params, gradient, *microbatch, minibatch.totals
             )

@@ -12,7 +12,7 @@ import filelock
 
 from jgrpo.config.keys import flatten
 from jgrpo.config.schema import Config
-from jgrpo.errors import InputError
+from jgrpo.errors import InputError, RunError
 from jgrpo.training.plan import Plan
 from jgrpo.userfiles import read_json
 
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 # With another value of one of these, the saved weights or place in the data mean something else.
 _FIXED_KEYS = ("seed", "model.name")
+# With another value of one of these, the responses in the buffer are not the ones asked for.
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "max_new_tokens", "stop")
 
 
 @contextlib.contextmanager
@@ -30,15 +32,19 @@ def claim(workdir: Path) -> Iterator[None]:
             raise InputError(f"{workdir / 'config.json'} is not a run's; choose another --workdir")
     elif used := [n for n in ("metrics.jsonl", "traces", "export") if (workdir / n).exists()]:
         raise InputError(f"{workdir / used[0]} is not a run's; choose another --workdir")
-    try:
-        workdir.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(workdir / ".lock").acquire(timeout=0)
-    except filelock.Timeout as error:
-        raise InputError(f"another run is using {workdir}") from error
-    except OSError as error:
-        raise InputError(f"cannot use {workdir} as the workdir: {error.strerror}") from error
-    with lock:
+    with lock(workdir):
         yield
+
+
+def lock(folder: Path) -> contextlib.AbstractContextManager:
+    """Creates the folder, and holds it until the context or the process ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout as error:
+        raise InputError(f"another run is using {folder}") from error
+    except OSError as error:
+        raise InputError(f"cannot use the folder {folder}: {error.strerror}") from error
 
 
 def _settings(config: Config) -> dict[str, Any]:
@@ -58,7 +64,10 @@ def _described(source: Any) -> Any:
 
 def write_config(workdir: Path, config: Config) -> None:
     scratch = workdir / ".config.json"
-    scratch.write_text(json.dumps(_settings(config), indent=2) + "\n")
+    try:
+        scratch.write_text(json.dumps(_settings(config), indent=2) + "\n")
+    except OSError as error:
+        raise RunError(f"cannot write to {workdir}: {error.strerror}") from error
     scratch.replace(workdir / "config.json")
 
 
@@ -69,19 +78,39 @@ def identity(config: Config, plan: Plan) -> dict[str, Any]:
         "config": _settings(config),
         "prompts_sha256": plan.train.sha256,
         "model": str(plan.folder.resolve()) if is_local else config.model.name,
+        "architecture": json.loads(json.dumps(dataclasses.asdict(plan.architecture))),
         "chat_template": plan.chat_template,
     }
 
 
-def check_resume(saved: dict[str, Any], current: dict[str, Any], workdir: Path) -> None:
-    """Refuses to continue a different run, and reports the settings that may change and did."""
-    before, after = flatten(saved["config"]), flatten(current["config"])
-    changes = {
+def check_checkpoint_dir(workdir: Path, config: Config) -> None:
+    """A run that looked for its checkpoints elsewhere would start again, over its own records."""
+    if not ((workdir / "metrics.jsonl").exists() and (workdir / "config.json").exists()):
+        return
+    before = read_json(workdir / "config.json").get("checkpoint", {}).get("dir", "")
+    if before != config.checkpoint.dir:
+        raise InputError(
+            f"checkpoint.dir was {before!r} and is now {config.checkpoint.dir!r}, which has no "
+            f"checkpoint of the run in {workdir}. Copy them there, or choose a new --workdir"
+        )
+
+
+def _differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
+    before = flatten(before)
+    return {
         path: f"{path} was {before[path]!r} and is now {value!r}"
-        for path, value in after.items()
+        for path, value in flatten(after).items()
         if before.get(path, value) != value
     }
-    refused = [changes[path] for path in _FIXED_KEYS if path in changes]
+
+
+def check_resume(saved: dict[str, Any], current: dict[str, Any], workdir: Path) -> None:
+    """Refuses to continue a different run."""
+    changes = _differences(saved["config"], current["config"])
+    fixed = _FIXED_KEYS + ("rollout.group_size",) * bool(saved["stream"].get("buffer"))
+    refused = [changes[path] for path in fixed if path in changes]
+    model = _differences(saved.get("architecture", {}), current["architecture"])
+    refused += [f"the model's {change}" for change in model.values()]
     if saved["prompts_sha256"] != current["prompts_sha256"]:
         causes = [change for path, change in changes.items() if path.startswith("data.")]
         refused += ["the training prompts differ", *causes]
@@ -89,5 +118,11 @@ def check_resume(saved: dict[str, Any], current: dict[str, Any], workdir: Path) 
         raise InputError(
             f"{workdir} holds a different run: {'; '.join(refused)}. Choose a new --workdir"
         )
+
+
+def report_changes(saved: dict[str, Any], current: dict[str, Any]) -> bool:
+    """Logs the settings that may change and did. True if they outdate the buffer's responses."""
+    changes = _differences(saved["config"], current["config"])
     for change in changes.values():
         log.info("changed since the checkpoint: %s", change)
+    return any(f"rollout.{key}" in changes for key in _SAMPLING_KEYS)

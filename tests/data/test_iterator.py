@@ -37,10 +37,13 @@ def draw_on(ranks):
     """A batch from each rank, or else how they all ended."""
 
     def one(iterator):
+        has_next = iterator.has_next()
         try:
-            return next(iterator)
+            result = next(iterator)
         except (StopIteration, InputError) as error:
-            return repr(error)
+            result = repr(error)
+        assert has_next != isinstance(result, str)
+        return result
 
     return [one(iterator) for iterator in ranks]
 

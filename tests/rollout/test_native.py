@@ -12,7 +12,7 @@ from jgrpo.models.hub import model_folder
 from jgrpo.models.tokenizer import Tokenizer
 from jgrpo.ops.sampling import Distribution
 from jgrpo.rollout import decoding
-from jgrpo.rollout.engine import Request
+from jgrpo.rollout.engine import Request, Response
 from jgrpo.rollout.native import NativeEngine
 from jgrpo.training.gradient import Policy, score
 from tests import tiny
@@ -28,20 +28,36 @@ SAMPLING = decoding.Sampling(
     max_prompt_tokens=16,
 )
 REQUESTS = [
-    Request(i, [tiny.BOS, *np.random.default_rng(i).integers(4, 20, size).tolist()])
+    Request(i, [tiny.BOS, *np.random.default_rng(i).integers(4, 20, size).tolist()], [])
     for i, size in enumerate([0, 15, 3, 7, 7, 1, 12])
 ]
 
 
 @pytest.fixture
-def generate(tiny_folder, tiny_model):
-    def run(requests=REQUESTS, model=tiny_model, stop=(), seed=0, **changes):
+def start(tiny_folder, tiny_model):
+    """An engine, and a sampler that has been given the requests."""
+
+    def go(requests=REQUESTS, model=tiny_model, stop=(), seed=0, **changes):
         sampling = dataclasses.replace(SAMPLING, **changes)
-        engine = NativeEngine(
-            model[0], Tokenizer(tiny_folder), runtime.make_mesh(), sampling, stop=stop, seed=seed
-        )
-        engine.set_weights(model[1])
-        return engine.generate(requests)
+        engine = NativeEngine(model[0], Tokenizer(tiny_folder), runtime.make_mesh(), stop=stop)
+        engine.set_weights(model[1], 0)
+        sampler = engine.sampler(sampling, seed)
+        for request in requests:
+            sampler.submit(request._replace(responses=[Response()] * sampling.group_size))
+        return engine, sampler
+
+    return go
+
+
+@pytest.fixture
+def generate(start):
+    def run(requests=REQUESTS, *args, **changes):
+        _, sampler = start(requests, *args, **changes)
+        groups = {}
+        while len(groups) < len(requests):
+            groups |= {result.id: result.responses for result in sampler.step()}
+        assert sampler.pause(finish=False) == []
+        return [groups[request.id] for request in requests]
 
     return run
 
@@ -83,7 +99,7 @@ def test_sampler_and_trainer_agree_on_smollm2(generate, distribution):
     model, tokenizer = tiny.load(folder), Tokenizer(folder)
     questions = ["What is 17 + 25?", "Tell me a story.", "Why is the sky blue?", "Name a fruit."]
     problems = load_problems([{"prompt": question} for question in questions], folder)
-    requests = [Request(i, problem.tokens) for i, problem in enumerate(problems)]
+    requests = [Request(i, problem.tokens, []) for i, problem in enumerate(problems)]
     sizes = {"slots": 12, "max_prompt_tokens": 48, "eos_ids": tokenizer.eos_ids}
     groups = generate(requests, model, distribution=distribution, **sizes)
     gaps = mismatch(*model, distribution, requests, groups)
@@ -156,11 +172,48 @@ def test_slots_are_refilled_and_each_prompt_is_prefilled_once(generate, monkeypa
 
     monkeypatch.setattr(decoding, "decode", counting_decode)
     monkeypatch.setattr(decoding, "prefill", counting_prefill)
-    requests = [Request(i, REQUESTS[2].prompt) for i in range(30)]
+    requests = [Request(i, REQUESTS[2].prompt, []) for i in range(30)]
     lengths = np.array([len(r.tokens) for group in generate(requests) for r in group])
     in_lockstep = lengths.reshape(-1, SAMPLING.slots).max(axis=1).sum()
     assert sum(steps) <= lengths.sum() / SAMPLING.slots + 40 < 0.7 * in_lockstep
     assert sum(prefilled) == 30 * 3
+
+
+def with_pauses(engine, sampler, weights, *, finish):
+    """Pauses after every other call, and then gives the engine its next version."""
+    groups, version = {}, 0
+    while len(groups) < len(REQUESTS):
+        results = sampler.step() + sampler.step() + sampler.pause(finish=finish)
+        engine.set_weights(weights(version := version + 1), version)
+        for result in results:
+            if all(response.is_finished for response in result.responses):
+                groups[result.id] = result.responses
+            else:
+                sampler.submit(REQUESTS[result.id]._replace(responses=result.responses))
+    return [groups[request.id] for request in REQUESTS]
+
+
+@pytest.mark.parametrize("finish", [False, True])
+def test_a_paused_response_goes_on_where_it_stopped(start, generate, tiny_model, finish):
+    stop = ("1 ", "a=")
+    groups = with_pauses(*start(stop=stop), lambda _: tiny_model[1], finish=finish)
+    assert tokens_of(groups) == tokens_of(generate(stop=stop))
+    assert mismatch(*tiny_model, Distribution(), REQUESTS, groups).max() < 1e-4
+    most = max(len(set(response.versions)) for group in groups for response in group)
+    assert most == 1 if finish else most > 2
+
+
+def test_each_token_comes_from_the_weights_that_it_records(start, tiny_model):
+    model, params = tiny_model
+    both = params, tiny.perturbed(params, 0.1, seed=1)
+    groups = with_pauses(*start(), lambda version: both[version % 2], finish=False)
+    longest = max(groups[1], key=lambda response: len(set(response.versions)))
+    tokens = [*REQUESTS[1].prompt, *longest.tokens]
+    logprobs = [jax.nn.log_softmax(tiny.logits(model, weights, tokens)) for weights in both]
+    places = enumerate(zip(longest.tokens, longest.versions, strict=True), len(REQUESTS[1].prompt))
+    expected = [logprobs[version % 2][place - 1, token] for place, (token, version) in places]
+    assert len(set(longest.versions)) > 1
+    np.testing.assert_allclose(longest.logprobs, expected, atol=1e-4)
 
 
 def test_bad_weights_and_prompts_are_errors(generate, tiny_model):
@@ -168,4 +221,4 @@ def test_bad_weights_and_prompts_are_errors(generate, tiny_model):
     with pytest.raises(FloatingPointError, match="not finite"):
         generate(model=(tiny_model[0], broken))
     with pytest.raises(ValueError, match="17 tokens"):
-        generate([Request(0, [5] * 17)])
+        generate([Request(0, [5] * 17, [])])

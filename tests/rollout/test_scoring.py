@@ -100,5 +100,5 @@ def test_a_function_that_cannot_work_fails_at_once(scorer_of, source, message):
 def test_the_scores_of_a_rows_verifiers_add_up():
     problem = Problem("a", {}, "", checks=(Check("gsm8k", 2), Check("exact_match", "2 cats")))
     with contextlib.closing(Scorer(RewardConfig(), [], ["gsm8k + exact_match"])) as scorer:
-        assert scorer.score(problem, responses("2 cats", "2", "3")).rewards == [2, 1, 0]
-        assert scorer.max_score(problem) == 2
+        group = scorer.submit(problem, responses("2 cats", "2", "3")).result()
+    assert (group.rewards, group.max_score, group.solve_rate) == ([2, 1, 0], 2, 0.5)

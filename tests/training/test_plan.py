@@ -6,7 +6,7 @@ from jgrpo.config import preset
 from jgrpo.config.keys import freeze
 from jgrpo.config.schema import Config, RolloutConfig
 from jgrpo.errors import InputError
-from jgrpo.training.plan import _pack_length, last_step
+from jgrpo.training.plan import _pack_length, check_length, last_step
 
 BASE = freeze(Config, preset())
 
@@ -26,4 +26,4 @@ def test_a_length_in_epochs_goes_by_the_prompts_that_are_left():
     assert last_step(config, problems=10, done=5, drawn=10) == 7
     assert last_step(config, problems=10, done=5, drawn=20) == 5
     with pytest.raises(InputError, match="beyond"):
-        last_step(config, problems=10, done=5, drawn=21)
+        check_length(config, last_step(config, problems=10, done=5, drawn=21), done=5)

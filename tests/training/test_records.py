@@ -1,10 +1,11 @@
 import json
 import math
 
+from jgrpo.data.iterator import Draw
 from jgrpo.data.problem import Problem
 from jgrpo.rollout.engine import Response
+from jgrpo.rollout.filtering import Verdict
 from jgrpo.rollout.scoring import ScoredGroup
-from jgrpo.rollout.stream import Rollouts
 from jgrpo.training import records
 
 
@@ -23,10 +24,11 @@ def test_metrics_are_strict_json_and_are_cut_back_to_the_checkpoint(tmp_path):
 def test_traces_go_on_in_the_right_file_after_a_resume(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "_TRACES_PER_FILE", 4)
     group = ScoredGroup(Problem("a", {}, ""), [Response([1], [0.0], "stop", "")] * 3, [0.0] * 3)
+    draw = Draw(group.problem, 0, 0, 0, range(3), is_padding=False)
     for resumed, steps in [(0, [1, 2, 3, 4]), (2, [3])]:
         log = records.TraceLog(tmp_path, resumed, "model")
         for step in steps:
-            log.write(step, Rollouts([group], [[0.0] * 3], [], {}))
+            log.write(step, [Verdict(draw, group, [0.0] * 3, "zero", [])])
     files = sorted(tmp_path.glob("traces/*rollouts*"))
     steps = [[json.loads(line)["step"] for line in f.read_text().splitlines()] for f in files]
     assert steps == [[1, 1, 1, 2], [2, 2, 3, 3], [3]]

@@ -1,0 +1,132 @@
+"""Taking the buffer's groups through the sampler and the scorer, and out in the order drawn."""
+
+import collections
+import concurrent.futures
+import logging
+import math
+import time
+from collections.abc import Iterable
+
+from jgrpo import interrupts
+from jgrpo.errors import RunError
+from jgrpo.rollout.buffer import Entry, ReplayBuffer, Status
+from jgrpo.rollout.engine import Request, Response, Result, Sampler
+from jgrpo.rollout.scoring import GIVE_UP_AFTER, ScoredGroup, Scorer
+
+log = logging.getLogger(__name__)
+
+_TO_SAMPLE = Status.EXPIRED, Status.ABORTED, Status.WAITING  # In the order of their turns.
+
+
+class Collector:
+    """Groups are scored as they complete, while others are sampled.
+
+    When a score arrives never decides what is sampled, so a run does not depend on the clock.
+    """
+
+    def __init__(
+        self, sampler: Sampler, scorer: Scorer, *, max_staleness: int, inflight_updates: bool
+    ) -> None:
+        self.buffer, self.scorer = ReplayBuffer(), scorer
+        self.seconds: dict[str, float] = collections.defaultdict(float)  # In this step.
+        self._sampler, self._max_staleness, self._inflight = (
+            sampler,
+            max_staleness,
+            inflight_updates,
+        )
+        self._version = self._failures = 0
+        self._scores: dict[int, concurrent.futures.Future[ScoredGroup]] = {}
+        self._futile: collections.Counter[int] = collections.Counter()  # Tries that added nothing.
+
+    def begin(self, version: int) -> None:
+        """Starts a step, for which the engine has been given this version of the weights."""
+        self._version = version
+        self.seconds.clear()
+        self._futile.clear()
+        for entry in self.buffer.select(*_TO_SAMPLE, Status.COMPLETED):
+            self._settle(entry)
+
+    def take(self, count: int) -> list[tuple[Entry, ScoredGroup]]:
+        """The oldest groups with their rewards. The caller retires them from the buffer."""
+        entries, started = self.buffer.select()[:count], time.perf_counter()
+        self._submit()
+        for entry in entries:
+            while entry.status not in (Status.COMPLETED, Status.FAILED):
+                interrupts.check()
+                self._receive(self._sampler.step())
+                self._submit()
+        sampled = time.perf_counter()
+        scored = [(entry, self._scored(entry)) for entry in entries]
+        self.seconds["sample"] += sampled - started
+        self.seconds["score"] += time.perf_counter() - sampled
+        return scored
+
+    def end(self) -> None:
+        """Ends a step. The weights may change after this."""
+        started = time.perf_counter()
+        self._receive(self._sampler.pause(finish=not self._inflight))
+        self.seconds["sample"] += time.perf_counter() - started
+
+    def _submit(self) -> None:
+        for status in _TO_SAMPLE:
+            for entry in self.buffer.select(status):
+                self._sampler.submit(Request(entry.id, entry.draw.row.tokens, entry.responses))
+                self.buffer.mark(entry, Status.RUNNING)
+
+    def _receive(self, results: Iterable[Result]) -> None:
+        for result in results:
+            entry = self.buffer[result.id]
+            before, entry.error = _tokens(entry), result.error
+            if not result.error:
+                entry.responses = result.responses
+                self._settle(entry)
+                self._futile[entry.id] = (self._futile[entry.id] + 1) * (_tokens(entry) <= before)
+            if self._futile[entry.id] >= GIVE_UP_AFTER and entry.status != Status.COMPLETED:
+                entry.error = (
+                    f"{GIVE_UP_AFTER} tries gave no token from weights that are new enough"
+                )
+            if entry.error:
+                self.buffer.mark(entry, Status.FAILED)
+
+    def _settle(self, entry: Entry) -> None:
+        """Gives a group that the engine does not have its status, and starts to score it."""
+        if any(map(self._is_stale, entry.responses)):
+            entry.responses = [Response() if self._is_stale(r) else r for r in entry.responses]
+            self.buffer.mark(entry, Status.EXPIRED)
+            if outdated := self._scores.pop(entry.id, None):
+                outdated.cancel()
+        elif all(response.is_finished for response in entry.responses):
+            self.buffer.mark(entry, Status.COMPLETED)
+            if entry.id not in self._scores:
+                self._scores[entry.id] = self.scorer.submit(entry.draw.row, entry.responses)
+        elif entry.status != Status.EXPIRED:
+            self.buffer.mark(entry, Status.ABORTED if _tokens(entry) else Status.WAITING)
+
+    def _is_stale(self, response: Response) -> bool:
+        versions = set(response.versions)
+        if not response.is_finished:
+            versions.add(self._version)
+        age = self._version - min(versions, default=self._version)
+        return age > self._max_staleness or (len(versions) > 1 and not self._inflight)
+
+    def _scored(self, entry: Entry) -> ScoredGroup:
+        problem = entry.draw.row
+        if entry.status == Status.FAILED:
+            self._failures += 1
+            if self._failures >= GIVE_UP_AFTER:
+                raise RunError(
+                    f"sampling failed for {self._failures} groups in a row: {entry.error}"
+                )
+            log.warning("no responses for %s: %s", problem.origin, entry.error)
+            return ScoredGroup(
+                problem, entry.responses, [math.nan] * len(entry.responses), "engine"
+            )
+        self._failures = 0
+        future = self._scores.pop(entry.id)
+        while not concurrent.futures.wait([future], timeout=0.1).done:
+            interrupts.check()
+        return future.result()
+
+
+def _tokens(entry: Entry) -> int:
+    return sum(len(response.tokens) for response in entry.responses)

@@ -1,0 +1,124 @@
+"""The metrics of a step's rollouts. All are taken before filtering, unless their name says not."""
+
+import collections
+import math
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jgrpo.rollout.buffer import Status
+from jgrpo.rollout.collector import Collector
+from jgrpo.rollout.filtering import Outcome, Verdict
+from jgrpo.rollout.scoring import ScoredGroup, by_source, count_failures
+
+Metrics = dict[str, Any]  # Numbers, and under `hist/`, histograms.
+
+_BINS = 10
+_COUNTED = Status.TRAINED, Status.FILTERED, Status.FAILED, Status.ABORTED, Status.EXPIRED
+
+
+def step_metrics(
+    verdicts: Sequence[Verdict], collector: Collector, *, version: int, size: int
+) -> Metrics:
+    """`size` is the number of groups in a full batch."""
+    groups = [verdict.scored for verdict in verdicts]
+    metrics = _rewards(groups) | _lengths(groups) | _training(verdicts, size)
+    metrics |= _staleness(groups, version) | _buffer(collector)
+    for name, own in by_source(groups).items():
+        metrics |= {
+            f"source/{name}/prompts": len(own),
+            f"source/{name}/reward/mean": _rewards(own)["reward/mean"],
+            f"source/{name}/response/mean_length": _lengths(own)["response/mean_length"],
+        }
+    seconds = collector.seconds
+    tokens = metrics["tokens/prompt"] + metrics["tokens/generated"]
+    return metrics | {
+        "time/sample": seconds["sample"],
+        "time/score": seconds["score"],
+        "time/tokens_per_second": tokens / max(seconds["sample"], 1e-9),
+    }
+
+
+def _mean(values: Sequence[float]) -> float:
+    return float(np.mean(values)) if values else math.nan
+
+
+def _histogram(values: Sequence[float], limits: tuple[int, int] | None = None) -> Metrics:
+    counts, edges = np.histogram(values, _BINS, limits)
+    return {"edges": edges.round(6).tolist(), "counts": counts.tolist()}
+
+
+def _rewards(groups: Sequence[ScoredGroup]) -> Metrics:
+    rewards = [reward for group in groups for reward in group.known_rewards]
+    solved = [group.is_solved(reward) for group in groups for reward in group.known_rewards]
+    rates = [group.solve_rate for group in groups if not math.isnan(group.solve_rate)]
+    return {
+        "reward/mean": _mean(rewards),
+        "reward/std": float(np.std(rewards or math.nan)),
+        "reward/solved": _mean(solved),
+        "reward/solve_rate": _mean(rates),
+        "hist/solve_rate": _histogram(rates, (0, 1)),
+        **{f"reward/{name}": count for name, count in count_failures(groups).items()},
+    }
+
+
+def _lengths(groups: Sequence[ScoredGroup]) -> Metrics:
+    rows = [
+        (response, group.is_solved(reward))
+        for group in groups
+        for response, reward in zip(group.responses, group.rewards, strict=True)
+        if response.is_finished
+    ]
+    lengths = [len(response.tokens) for response, _ in rows]
+    prompts = [len(group.problem.tokens) for group in groups]
+    metrics = {
+        "tokens/prompt": sum(prompts),
+        "tokens/generated": sum(lengths),
+        "response/mean_length": _mean(lengths),
+        "response/min_length": min(lengths, default=math.nan),
+        "response/max_length": max(lengths, default=math.nan),
+        "response/truncated": _mean([response.finish_reason == "length" for response, _ in rows]),
+        "hist/prompt_length": _histogram(prompts),
+        "hist/length": _histogram(lengths),
+    }
+    for name, wanted in (("solved", True), ("unsolved", False)):
+        own = [len(response.tokens) for response, is_solved in rows if is_solved == wanted]
+        metrics |= {
+            f"response/mean_length_{name}": _mean(own),
+            f"hist/length_{name}": _histogram(own),
+        }
+    return metrics
+
+
+def _training(verdicts: Sequence[Verdict], size: int) -> Metrics:
+    outcomes = collections.Counter(verdict.outcome for verdict in verdicts)
+    reasons = typing.get_args(Outcome)[1:-1]
+    advantages = [sample.advantage for verdict in verdicts for sample in verdict.samples]
+    rewards = [r for verdict in verdicts if verdict.samples for r in verdict.scored.known_rewards]
+    group_size = max((len(verdict.advantages) for verdict in verdicts), default=1)
+    return {
+        **{f"groups/filtered_{reason}": outcomes[reason] for reason in reasons},
+        "batch/fill": len(advantages) / (size * group_size),
+        "batch/reward": _mean(rewards),
+        "advantage/mean": _mean(advantages),
+        "advantage/min": min(advantages, default=math.nan),
+        "advantage/max": max(advantages, default=math.nan),
+        "hist/advantage": _histogram(advantages),
+    }
+
+
+def _staleness(groups: Sequence[ScoredGroup], version: int) -> Metrics:
+    ages = [version - v for group in groups for r in group.responses for v in r.versions]
+    return {"staleness/mean": _mean(ages), "staleness/max": max(ages, default=0)}
+
+
+def _buffer(collector: Collector) -> Metrics:
+    buffer = collector.buffer
+    metrics = dict.fromkeys((f"groups/{status}" for status in _COUNTED), 0)
+    for (task, status), count in buffer.take_changes().items():
+        metrics[f"groups/{status}"] += count
+        metrics[f"source/{task}/groups/{status}"] = count
+    completed = len(buffer.select(Status.COMPLETED))
+    return metrics | {"buffer/groups": len(buffer), "buffer/completed": completed}

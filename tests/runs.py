@@ -1,0 +1,135 @@
+"""Whole runs of a tiny model, which learns to answer 7: their files, flags and results."""
+
+import json
+import random
+import subprocess
+import sys
+import time
+
+import psutil
+
+REWARDS = """
+def sevens(completions, **_):
+    return [text.count("7") / max(len(text), 1) for text in completions]
+
+def constant(completions, **_):
+    return [0.1] * len(completions)
+
+def none(completions, **_):
+    return [None] * len(completions)
+
+def some(completions, **_):
+    return [None, *range(len(completions) - 1)]
+
+def has_seven(completions, **_):
+    return [float("7" in text) for text in completions]
+
+def malformed_later(completions, calls=[], **_):
+    calls.append(1)
+    return sevens(completions) if len(calls) < 15 else "oops"
+
+def hangs_later(completions, calls=[], **_):
+    import time
+    calls.append(1)
+    time.sleep(1000 * (len(calls) > 12))
+    return sevens(completions)
+"""
+
+# All that a resume has to get right, at once.
+EVERYTHING = [
+    "stream.active_sampling",
+    "stream.no_resampling_pass_rate=0.75",
+    "loss.kl_coef=0.05",
+    "optimizer.schedule=linear",
+    "optimizer.learning_rate=2e-4",
+    "rollout.slots=12",
+    "eval.every=5",
+    "checkpoint.every=2",
+]
+
+
+def write_files(folder):
+    for name, numbers in [("train", range(10)), ("eval", range(10, 16)), ("many", range(60))]:
+        rows = [{"prompt": f"{n}+{'1' * (n % 7)}=", "answer": "7"} for n in numbers]
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "rewards.py").write_text(REWARDS)
+    return folder
+
+
+def flags(model, files, folder, *more, reward="sevens"):
+    settings = [
+        f"model.name={model}",
+        "model.dtype=float32",
+        f"data.train={files}/train.jsonl",
+        f"data.eval={files}/eval.jsonl",
+        f"reward.function={files}/rewards.py:{reward}" if reward else "reward.function=",
+        "rollout.prompts_per_step=4",
+        "rollout.max_new_tokens=8",
+        "trainer.pack_length=64",
+        "optimizer.learning_rate=1e-2",
+        *more,
+    ]
+    return [f"--workdir={folder}", *(f"--config.{setting}" for setting in settings)]
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def outcome(folder):
+    """All that a run leaves which does not depend on the clock."""
+    metrics = [
+        {name: value for name, value in line.items() if not name.startswith("time/")}
+        for line in lines(folder / "metrics.jsonl")
+    ]
+    traces = lines(folder / "traces/run_rollouts_000000.jsonl")
+    return metrics, traces, (folder / "export/model.safetensors").read_bytes()
+
+
+def launch(arguments, **options):
+    command = [sys.executable, "-m", "jgrpo.train", *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return psutil.Popen(command, start_new_session=True, **pipes, **options)
+
+
+def read_until(process, *starts):
+    output = ""
+    for line in process.stdout:
+        output += line
+        if line.startswith(starts):
+            return output
+    raise AssertionError(f"the run ended before it printed {starts}: {output}")
+
+
+def finish(process):
+    """Its status and the rest of its output, once every process that it started has ended."""
+    # They share its pipe, which closes with the last of them.
+    output, _ = process.communicate(timeout=600)
+    return process.returncode, output
+
+
+def kill_and_resume(arguments, workdir, kills, seed, *, pause=0.3):
+    """Runs to the end in spite of SIGKILLs, of which every other is aimed at a save.
+
+    Returns:
+      For each kill, whether it left a checkpoint half written.
+    """
+    rng, in_a_save = random.Random(seed), []
+
+    def is_saving():
+        return any((workdir / "checkpoints").glob("*tmp*"))
+
+    for kill in range(kills):
+        with launch(arguments) as process:
+            read_until(process, "step ")
+            time.sleep(rng.uniform(0, pause))
+            while kill % 2 and not is_saving() and process.poll() is None:
+                time.sleep(0.001)
+            time.sleep(rng.uniform(0, pause / 10))
+            process.kill()
+            status, output = finish(process)
+        assert status == -9, f"the run ended before kill {kill}: {output}"
+        in_a_save.append(is_saving())
+    status, output = finish(launch(arguments))
+    assert status == 0, output
+    return in_a_save
