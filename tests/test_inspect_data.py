@@ -26,6 +26,7 @@ def test_it_shows_what_becomes_of_the_rows(inspect, tmp_path):
     settings = "data.train=a.csv:count=4", "data.max_prompt_tokens=9", "console.samples=2"
     assert inspect(*settings) == (
         "data.train: a\n"
+        "  files    a.csv\n"
         "  format   GSM8K (prompt from 'question', answer from 'answer'): 3\n"
         "  rows     3 read, 1 dropped, 2 kept, 4 in the mixture\n"
         "  dropped  longer than data.max_prompt_tokens (9): 1 (first: a.csv, line 5, with 15 "

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import math
 import operator
+import os
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -41,6 +42,8 @@ class Key(NamedTuple):
         """`value` as this key's type, or an error that says what is allowed."""
         if self.type is object or (value is None and self.default is None):
             return value
+        if self.type is str and isinstance(value, os.PathLike):
+            value = os.fspath(value)
         if self.type is tuple and isinstance(value, str | list):
             value = (value,) if isinstance(value, str) else tuple(value)
         if self.type is float and type(value) is int:
@@ -74,6 +77,8 @@ def keys_of(schema: Any, prefix: str = "") -> Iterator[Key]:
 def unknown_key(schema: type, path: str) -> InputError:
     """The error for a key that does not exist, with the nearest that does."""
     known = [leaf.path for leaf in keys_of(schema)]
+    if parent := next((k for k in known if path.startswith(f"{k}.")), None):
+        return InputError(f"{parent} has no keys of its own, and cannot be a dict or a DatasetDict")
     same_name = [k for k in known if k.split(".")[-1] == path.split(".")[-1]]
     inside = [k for k in known if k.startswith(f"{path}.")]
     nearest = same_name or inside or difflib.get_close_matches(path, known, n=1)

@@ -11,6 +11,7 @@ from jgrpo.errors import InputError
 from jgrpo.rewards.verifiers import VERIFIERS, as_number, verify
 
 _CODE = re.compile(r"\s*0\d")  # 007 is not the number 7, unless the user says so.
+_WRITTEN_LIST = re.compile(r"""\[\s*["']""")
 _LONGEST_LIKELY_ANSWER = 200  # Characters.
 
 
@@ -26,6 +27,14 @@ class Checker:
     def checks(self, fields: Fields, row: Row) -> tuple[Check, ...]:
         """`row` is as it was read, before any transform."""
         checks = tuple(self._check(name, truth, row) for name, truth in self._pairs(fields))
+        if checks[0].verifier == "reasoning_gym":
+            if fields.columns.get("answer") != row.values["answer"]:
+                raise InputError(
+                    "a transform changed the answer, but the task's scorer knows only its own; "
+                    "choose another verifier"
+                )
+        elif fields.doubt:
+            self._report.notes.add(fields.doubt, row.origin)
         self._report.verifiers.add(" + ".join(check.verifier for check in checks), row.origin)
         return checks
 
@@ -37,8 +46,13 @@ class Checker:
     def _pairs(self, fields: Fields) -> list[tuple[str, Any]]:
         names, answer = fields.verifiers, fields.answer
         if isinstance(names, str) and isinstance(parsed := parse_cell(names), list):
-            names, answer = parsed, parse_cell(answer) if isinstance(answer, str) else answer
+            names = parsed
+        if isinstance(answer, str) and (
+            isinstance(names, list) or (names and _WRITTEN_LIST.match(answer))
+        ):
+            answer = parse_cell(answer)
         if not names:
+            answer = answer[0] if isinstance(answer, list) and len(answer) == 1 else answer
             hinted = fields.data_source.rpartition("/")[2].lower()
             return [(self._forced or (hinted if hinted in VERIFIERS else self._default), answer)]
         names = names if isinstance(names, list) else [names]
@@ -76,4 +90,6 @@ class Checker:
         verify(name, "", truth)
         if name == "exact_match" and len(str(truth)) > _LONGEST_LIKELY_ANSWER:
             self._report.notes.add("long answers that a response must match exactly", row.origin)
+        if name == "exact_match" and _WRITTEN_LIST.match(str(truth)):
+            self._report.notes.add("answers written as a list, compared as text", row.origin)
         return Check(name, truth)

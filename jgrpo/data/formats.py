@@ -1,6 +1,7 @@
 """Finding the prompt, the answer and the verifiers in a row, as other trainers write them."""
 
 import functools
+import math
 import re
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ class Fields(NamedTuple):
     format: str
     prompt: Prompt
     answer: Any
+    doubt: str  # About the answer, or empty.
     columns: dict[str, Any]  # All but the prompt.
     verifiers: Any  # open-instruct's `dataset`: a name, a list of names, or None.
     data_source: str  # verl's, or empty.
@@ -36,7 +38,7 @@ class _Layout(NamedTuple):
     format: str
     names: tuple[str, ...]  # The row's, with those that jgrpo reads in their plain spelling.
     prompt: str
-    answer: str | None
+    answers: tuple[str, ...]  # The first that a row fills.
 
 
 def plain_name(name: str) -> str:
@@ -63,14 +65,19 @@ class Formats:
                     "only; remove the column, or drop such rows with data.transform"
                 )
         prompt = read_prompt(_follow(columns, layout.prompt), layout.prompt)
-        answer = _follow(columns, layout.answer) if layout.answer else None
+        filled = ((path, _follow(columns, path)) for path in layout.answers)
+        column, answer = next((pair for pair in filled if pair[1] is not None), ("", None))
         columns.pop(layout.prompt, None)
-        verifiers = columns.get("dataset") if layout.answer == "ground_truth" else None
+        verifiers = (
+            columns.get("dataset")
+            if column == "ground_truth" or layout.prompt == "messages"
+            else None
+        )
         data_source = columns.get("data_source")
         return Fields(
             layout.format,
             prompt,
-            _final_answer(answer),
+            *_final_answer(answer, column),
             columns,
             verifiers,
             data_source if isinstance(data_source, str) else "",
@@ -96,10 +103,11 @@ class Formats:
                 "data.prompt_column, and data.answer_column"
             )
         found = (path for path in _ANSWERS if path in names or path.partition(".")[0] in names)
-        answer = _named(self._answer, names) if self._answer else next(found, None)
+        answers = (_named(self._answer, names),) if self._answer else tuple(found)
+        answer = next(iter(answers), None)
         kind = _FORMATS.get((prompt, answer or ""), "TRL" if prompt == "prompt" else "columns")
         reads = f"prompt from {prompt!r}, " + (f"answer from {answer!r}" if answer else "no answer")
-        return _Layout(f"{kind} ({reads})", names, prompt, answer)
+        return _Layout(f"{kind} ({reads})", names, prompt, answers)
 
 
 def _named(path: str, names: tuple[str, ...]) -> str:
@@ -126,13 +134,19 @@ def _is_media(name: str, value: Any) -> bool:
     if isinstance(first, dict) and first.keys() == {"bytes", "path"}:  # As `datasets` stores one.
         return True
     is_empty = value is None or (isinstance(value, str | list) and not value)
+    is_empty = is_empty or (isinstance(value, float) and math.isnan(value))  # pandas' None.
     return name in _MEDIA and not is_empty
 
 
-def _final_answer(answer: Any) -> Any:
-    """What a worked solution arrives at: after `####`, or in its last `\\boxed{}`."""
+def _final_answer(answer: Any, column: str) -> tuple[Any, str]:
+    """What a worked solution arrives at, after `####` or in its last `\\boxed{}`; and any doubt."""
     if not isinstance(answer, str):
-        return answer
-    if marked := _FINAL_LINE.search(answer.rstrip()):
-        return marked[1]
-    return last_boxed(answer) or answer
+        return answer, ""
+    if not column.endswith("ground_truth") and (marked := _FINAL_LINE.search(answer.rstrip())):
+        return marked[1], ""
+    if boxed := last_boxed(answer):
+        return boxed, "answers with several boxes, of which the last counts" * (
+            answer.count("\\boxed") > 1
+        )
+    is_prose = column == "solution" and len(answer.split()) > 3
+    return answer, "solutions without #### or \\boxed{}, taken whole as the answer" * is_prose

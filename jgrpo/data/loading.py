@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import importlib.metadata
+import json
 import logging
 import os
 from collections.abc import Iterator, Set
@@ -42,7 +43,7 @@ _LIBRARIES = ("transformers", "tokenizers", "jinja2", "reasoning-gym")
 
 
 def load_problems(
-    source: Any, model: str, *, trust_remote_code: bool = False, **settings: Any
+    source: Any, model: str | Path, *, trust_remote_code: bool = False, **settings: Any
 ) -> Mixture:
     """The tokenised problems of `source`, as a sequence, for a loop of your own.
 
@@ -52,13 +53,15 @@ def load_problems(
       trust_remote_code: Whether the tokenizer may run code that comes with the model.
       **settings: Other keys of `data`, such as `system_prompt`.
     """
+    if {"train", "eval"} & settings.keys():
+        raise InputError("load_problems reads only `source`; call it again for other data")
+    if isinstance(keywords := settings.get("chat_template_kwargs"), dict):
+        settings["chat_template_kwargs"] = json.dumps(keywords)
     values = {f"data.{name}": value for name, value in settings.items()}
-    values |= {"data.train": source, "model.name": str(model)}
+    values |= {"data.train": source, "model.name": model}
     values |= {"model.trust_remote_code": trust_remote_code}
     config = freeze(Config, to_config_dict(Config, values))
     validate(config)
-    if config.data.eval:
-        raise InputError("load_problems reads one source; call it again for the evaluation data")
     problems = Loader(config.data, config.model, verifier=None).load(source, "train")
     warn_about(problems, "data")
     return problems
@@ -118,7 +121,7 @@ class Loader:
             source.prompt_column or config.prompt_column,
             source.answer_column or config.answer_column,
         )
-        formats = Formats(*columns) if source.kind != "gym" or config.transform else Formats("", "")
+        formats = Formats("", "") if source.kind == "gym" else Formats(*columns)
         reader = open_source(source, role, formats.known, held_out)
 
         def entries(report: Report) -> Iterator[list[Entry]]:

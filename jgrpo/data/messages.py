@@ -28,7 +28,8 @@ def parse_cell(text: str) -> Any:
 def read_prompt(value: Any, column: str) -> Prompt:
     """A column named `messages` holds a whole conversation, whose last reply is removed."""
     if isinstance(value, str) and _WRITTEN_CHAT.match(value):
-        value = parse_cell(value)
+        # NumPy, and so `datasets`, prints a list without commas.
+        value = parse_cell(re.sub(r"\}\n\s*\{", "}, {", value))
         if isinstance(value, str):
             raise InputError(f"{column!r} starts like a list of messages, but is not valid JSON")
     if value is None or (isinstance(value, str) and not value.strip()) or value == []:

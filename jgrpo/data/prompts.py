@@ -47,11 +47,8 @@ def style_of(config: DataConfig) -> Style:
     template = config.chat_template
     if template not in ("", _PLAIN) and not re.search(r"\{[{%]", template):
         template = _read(template)
-    system_prompt = config.system_prompt
-    if config.system_prompt_file and not (
-        system_prompt := _read(config.system_prompt_file).strip()
-    ):
-        raise InputError(f"data.system_prompt_file {config.system_prompt_file} is empty")
+    file = config.system_prompt_file
+    system_prompt = _read(file).strip() if file else config.system_prompt
     return Style(
         template,
         _keywords(config.chat_template_kwargs),
@@ -64,7 +61,9 @@ def style_of(config: DataConfig) -> Style:
 
 
 def _read(name: str) -> str:
-    return "".join(read_lines(Path(os.path.expanduser(name)), None, Report()))
+    if not (text := "".join(read_lines(Path(os.path.expanduser(name)), None, Report()))).strip():
+        raise InputError(f"{name} is empty")
+    return text
 
 
 def _keywords(text: str) -> dict[str, Any]:
@@ -73,7 +72,7 @@ def _keywords(text: str) -> dict[str, Any]:
     with contextlib.suppress(ValueError):
         return json.loads(text)
     if isinstance(keywords := literal(text), dict):
-        return keywords
+        return {str(name): value for name, value in keywords.items()}
     raise InputError(f"data.chat_template_kwargs is not valid JSON: {text}")
 
 

@@ -24,6 +24,7 @@ class Tally:
 @dataclasses.dataclass
 class Report:
     read: int = 0
+    files: list[str] = dataclasses.field(default_factory=list)
     dropped: Tally = dataclasses.field(default_factory=Tally)
     notes: Tally = dataclasses.field(default_factory=Tally)  # Worth a look, though no row is lost.
     formats: Tally = dataclasses.field(default_factory=Tally)

@@ -73,6 +73,8 @@ def _parse(text: str) -> Source:
     options = split_options(typed)
     shared = {name: options.pop(name).strip("'\"") for name in _SHARED_OPTIONS if name in options}
     if kind == "gym":
+        if idle := [name for name in shared if name.endswith("_column")]:
+            raise InputError(f"{text}: a task's columns are fixed, so it has no {idle[0]}")
         own = {name: literal(value) for name, value in options.items()}
     elif unknown := [name for name in options if name not in _OPTIONS[kind]]:
         known = ", ".join(_SHARED_OPTIONS + _OPTIONS[kind])

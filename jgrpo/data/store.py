@@ -38,13 +38,19 @@ class Store:
     """Opening one reads only the file's last batch, which has no rows but an index of the rest."""
 
     def __init__(self, path: Path) -> None:
-        self._file = pa.ipc.open_file(pa.memory_map(str(path)))
+        self._path, self._file = path.resolve(), pa.ipc.open_file(pa.memory_map(str(path)))
         _, index = self._file.get_batch_with_custom_metadata(self._file.num_record_batches - 1)
         self.report: Report = pickle.loads(index[b"report"])
         self.keys = np.frombuffer(index[b"keys"], np.int64)
         self.lengths = np.frombuffer(index[b"lengths"], np.int32)
         self._starts = np.frombuffer(index[b"starts"], np.int64).tolist()  # Of the batches.
         self._batch = functools.cache(self._file.get_batch)
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        """Another process, such as one of Grain's workers, maps the same file."""
+        if not self._path.exists():
+            raise InputError("problems can go to another process only with data.cache on")
+        return Store, (self._path,)
 
     def __len__(self) -> int:
         return len(self.keys)

@@ -1,6 +1,7 @@
 """The user's functions that rewrite or drop rows."""
 
 import copy
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +13,13 @@ from jgrpo.userfiles import describe, load_function, split_function
 
 
 def code_identity(specs: Sequence[str]) -> list[str]:
-    """Hashes of the functions' files, and of the neighbours that they may import."""
+    """Hashes of the Python files beside the functions, and in the subfolders that those import."""
     folders = {split_function(spec, "data.transform")[0].resolve().parent for spec in specs}
-    return [file_hash(path) for folder in sorted(folders) for path in sorted(folder.glob("*.py"))]
+    paths = [path for folder in folders for path in folder.glob("*.py") if path.is_file()]
+    for path in list(paths):
+        for name in set(re.findall(rb"(?m)^\s*(?:from|import)\s+(\w+)", path.read_bytes())):
+            paths += (path.parent / name.decode()).rglob("*.py")
+    return [file_hash(path) for path in sorted(set(paths))]
 
 
 class Transforms:

@@ -29,6 +29,12 @@ def _plain(text: str) -> str:
     return text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
 
 
+def _without_dollars(text: str) -> str:
+    """`$x$` is `x`."""
+    match = re.fullmatch(r"(\$\$?)([^$]+)\1", text.strip())
+    return (match[2] if match else text).strip()
+
+
 def _value(match: re.Match[str] | None) -> Fraction | None:
     if match is None or len(match["digits"]) > _MAX_DIGITS:
         return None
@@ -39,13 +45,16 @@ def as_number(answer: Any) -> Fraction | None:
     """The value of an answer that is one number, such as `1,000`, `$5` or `... #### 18`."""
     if isinstance(answer, float):  # Its text may have an exponent.
         return Fraction(str(answer)) if abs(answer) < float("inf") else None
-    text = _plain(str(answer)).rpartition("####")[2].strip().removeprefix("$")
+    text = _without_dollars(_plain(str(answer)).rpartition("####")[2]).removeprefix("$")
     return Fraction(text) if _EXPONENT.fullmatch(text) else _value(_NUMBER.fullmatch(text))
 
 
 def last_boxed(text: str) -> str | None:
     """What the last `\\boxed{...}` holds."""
-    _, found, rest = text.rpartition("\\boxed{")
+    _, found, rest = text.replace("\\fbox", "\\boxed").rpartition("\\boxed")
+    if not (rest := rest.lstrip()).startswith("{"):  # As in `$\boxed 2$`.
+        return rest.partition("$")[0].strip() if found and "$" in rest else None
+    rest = rest[1:]
     depth = 1
     for brace in re.finditer(r"\\.|[{}]", rest if found else ""):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
@@ -71,7 +80,7 @@ def _final_answer(response: str) -> str:
 
 def _normalised(text: str) -> str:
     text = unicodedata.normalize("NFC", text).translate(_AS_TYPED)
-    return " ".join(text.casefold().split()).removesuffix(".")
+    return _without_dollars(" ".join(text.casefold().split()).removesuffix("."))
 
 
 def _exact_match(response: str, ground_truth: Any) -> float:

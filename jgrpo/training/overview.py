@@ -24,7 +24,10 @@ def show_data(config: Config) -> None:
     loader = Loader.of(config)
     for key, problems in zip(("data.train", "data.eval"), loader.load_both(), strict=True):
         for part in problems.parts:
-            lines = [f"{key}: {part.source.name}", *_facts(part, config.reward.function)]
+            lines = [
+                f"{key}: {part.source.name}" + " (from the cache)" * part.was_cached,
+                *_facts(part, config.reward.function),
+            ]
             lines += _samples(part, loader.tokenizer, config.console.samples)
             # Escaped, so that a file's control characters cannot act on the terminal.
             log.info("%s\n", _CONTROL.sub(lambda match: repr(match[0])[1:-1], "\n".join(lines)))
@@ -36,7 +39,9 @@ def _facts(part: Part, function: str) -> Iterator[str]:
     lengths = np.percentile(
         part.store.lengths[part.rows], list(_PERCENTILES.values()), method="nearest"
     )
+    more = f" and {len(report.files) - 3} more" * (len(report.files) > 3)
     facts = {
+        "files": [", ".join(report.files[:3]) + more] if report.files else [],
         "format": [f"{name}: {count:,}" for name, count in report.formats.counts.items()],
         "rows": [rows + f", {used:,} in the mixture" * (used != kept)],
         "dropped": report.dropped.lines(),

@@ -1,5 +1,6 @@
 import csv
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -18,6 +19,14 @@ FORMATS = {
     "open-instruct with two verifiers": (
         {"messages": CHAT, "ground_truth": ["3", "three"], "dataset": ["gsm8k", "exact_match"]},
         ("open-instruct", CHAT, [*THREE, ("exact_match", "three")]),
+    ),
+    "open-instruct with a list of one": (
+        {"messages": CHAT, "ground_truth": ["3"], "dataset": "gsm8k"},
+        ("open-instruct", CHAT, THREE),
+    ),
+    "no answer but a solution": (
+        {"problem": "1+2", "answer": None, "solution": r"It is $\boxed 3$."},
+        ("columns", "1+2", THREE),
     ),
     "TRL text": ({"prompt": "1+2", "answer": "3"}, ("TRL", "1+2", THREE)),
     "TRL chat": ({"prompt": CHAT, "solution": "three"}, ("TRL", CHAT, [("exact_match", "three")])),
@@ -69,6 +78,28 @@ def test_messages_are_tidied(load):
     assert load([row])[0].prompt == CHAT
 
 
+def test_rows_that_went_through_pandas_or_datasets(load, tmp_path):
+    chat = [{"role": "system", "content": "c" * 80}, *CHAT]
+    dataset = datasets.Dataset.from_list([{"prompt": chat, "answer": ["3"]}])
+    rows = [row | {"image": float("nan")} for row in dataset.to_pandas().to_dict("records")]
+    assert [(p.prompt, list(p.checks)) for p in load(rows)] == [(chat, THREE)]
+    dataset.to_csv(tmp_path / "a.csv")
+    (problem,) = problems = load("a.csv")
+    assert problem.prompt == chat
+    assert "written as a list" in problems.parts[0].store.report.warnings()[0]
+    dataset.to_pandas().to_json(tmp_path / "a.json")
+    with pytest.raises(InputError, match="orient='records'"):
+        load("a.json")
+
+
+@pytest.mark.parametrize(
+    ("solution", "note"), [(r"\boxed{1}, \boxed{2}", "several boxes"), ("So it must be 2", "whole")]
+)
+def test_a_doubtful_solution_is_reported(load, solution, note):
+    problems = load([{"problem": "a", "solution": solution}])
+    assert note in problems.parts[0].store.report.warnings()[0]
+
+
 def test_who_chooses_the_verifier(load, write):
     rows = [
         {"prompt": "a", "answer": 3, "dataset": "my own"},
@@ -103,7 +134,7 @@ def test_a_reward_function_needs_no_answer_and_no_known_verifier(load):
         ({"prompt": " "}, "is empty"),
         ({"prompt": 5}, "must be text or a list of messages"),
         ({"prompt": ["a"]}, "needs text in 'role' and 'content'"),
-        ({"prompt": "[{'role': 'user'}\n {'role': 'user'}]"}, "starts like a list of messages"),
+        ({"prompt": "[{'role': 'user'"}, "starts like a list of messages"),
         ({"prompt": [{"role": "human", "content": "4"}]}, "role 'human' is not one of"),
         ({"prompt": [*CHAT, REPLY]}, "assistant's turn"),
         ({"messages": [REPLY]}, "no text from the user"),

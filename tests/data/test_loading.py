@@ -1,6 +1,7 @@
 """Transforms, mixtures and the cache."""
 
 import collections
+import pickle
 import shutil
 
 import pytest
@@ -10,7 +11,7 @@ from jgrpo.errors import InputError
 from tests import tiny
 
 TRANSFORMS = """
-from words import PREFIX
+from library.words import PREFIX
 
 def rename(row):
     row["prompt"] = PREFIX + row.pop("text")
@@ -33,7 +34,7 @@ def numbered(count, column="prompt"):
 
 @pytest.fixture
 def transforms(write):
-    write("words.py", "PREFIX = 'c'")
+    write("library/words.py", "PREFIX = 'c'")
     write("f.py", TRANSFORMS)
 
 
@@ -118,7 +119,7 @@ def test_the_cache_serves_until_anything_changes(loader, write, transforms, tmp_
     for name, content in [
         ("a.jsonl", numbered(3)[::-1]),  # Of the same size.
         ("s.txt", "b"),
-        ("words.py", "PREFIX = 'b'"),
+        ("library/words.py", "PREFIX = 'b'"),
         ("model/chat_template.jinja", tiny.TEMPLATE + "c"),
     ]:
         write(name, content)
@@ -144,6 +145,10 @@ def test_a_damaged_cache_is_made_again_and_a_failure_leaves_none(load, tmp_path,
     assert "is damaged" in caplog.text
     with pytest.raises(InputError, match=r"cannot write .*data\.cache_dir"):
         load(rows, cache_dir=str(file))
+
+
+def test_problems_can_go_to_another_process(load):
+    assert list(pickle.loads(pickle.dumps(load(numbered(3))))) == list(load(numbered(3)))
 
 
 def test_load_problems(tokenizer_folder, caplog):

@@ -10,6 +10,9 @@ from collections.abc import Collection, Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from jgrpo.data.limits import MAX_DEPTH
 from jgrpo.data.problem import Row
 from jgrpo.data.readers.files import open_files
 from jgrpo.data.readers.reader import Reader, Role
@@ -65,6 +68,18 @@ def _open_list(items: Sequence[Any], name: str) -> Reader:
             raise InputError(f"{name}, index {index}: cannot be pickled: {error}") from error
 
     def rows(_: Report) -> Iterator[Row]:
-        return (Row(item, f"{name}, index {index}") for index, item in enumerate(items))
+        return (
+            Row(_without_arrays(item), f"{name}, index {index}") for index, item in enumerate(items)
+        )
 
     return Reader(digest.hexdigest(), rows)
+
+
+def _without_arrays(value: Any, depth: int = MAX_DEPTH) -> Any:
+    """pandas gives NumPy's arrays and numbers where a file has lists and plain ones."""
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if depth and type(value) is list:
+        return [_without_arrays(item, depth - 1) for item in value]
+    if depth and type(value) is dict:
+        return {key: _without_arrays(item, depth - 1) for key, item in value.items()}
+    return value

@@ -22,9 +22,12 @@ from jgrpo.data.report import Report
 from jgrpo.errors import InputError
 
 _DATA_FILE = re.compile(r"\.(?:(jsonl?|ndjson)|([ct]sv|tab)|parquet)(?:\.gz)?$", re.IGNORECASE)
-_SPLITS = {"val": "validation", "valid": "validation", "dev": "validation"} | {
-    split: split for split in ("train", "test", "validation")
+_SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["test", "testing"], "test"),
+    **dict.fromkeys(["validation", "valid", "val", "dev", "eval", "evaluation"], "validation"),
 }
+_METADATA = ("dataset_info.json", "dataset_infos.json")
 _NOT_DATA = {
     b"PK\x03\x04": "an Excel workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -38,13 +41,16 @@ def open_files(
 ) -> Reader:
     """`known` are the column names to look for in a header."""
     text_options = {name: value for name, value in options.items() if name != "split"}
-    paths = _find(location, options.get("split"), role)
+    paths, others = _find(location, options.get("split"), role)
 
     def rows(report: Report) -> Iterator[Row]:
+        for path in others:
+            report.notes.add("files that name no split, not read", str(path))
         for path in paths:
+            report.files.append(str(path))
             yield from _read(path, report, known, text_options)
 
-    return Reader([(str(path), file_hash(path)) for path in paths], rows)
+    return Reader(([(path, file_hash(path)) for path in paths], others), rows)
 
 
 def file_hash(path: Path) -> str:
@@ -55,7 +61,8 @@ def file_hash(path: Path) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _find(location: str, split: str | None, role: Role) -> list[Path]:
+def _find(location: str, split: str | None, role: Role) -> tuple[list[Path], list[Path]]:
+    """The files to read, and those that the user may wrongly expect to be read."""
     location = os.path.expanduser(location)
     if os.path.isdir(location):
         return _in_folder(Path(location), split, role)
@@ -63,27 +70,37 @@ def _find(location: str, split: str | None, role: Role) -> list[Path]:
         raise InputError(f"{location}: only a folder or a hub dataset has a split")
     matches = glob.glob(glob.escape(location)) or glob.glob(location, recursive=True)
     if paths := sorted(path for path in map(Path, matches) if path.is_file()):
-        return paths
+        return paths, []
     raise InputError(
         f"there is no file {location}. Data is a path or a pattern, hf:OWNER/NAME or gym:TASK"
     )
 
 
-def _in_folder(folder: Path, split: str | None, role: Role) -> list[Path]:
-    """The files that have the split's name as a word in their path; all, if none names a split."""
-    words = {}
-    for path in sorted(folder.rglob("*")):
-        inner = path.relative_to(folder).as_posix().lower()
-        if _DATA_FILE.search(inner) and "/." not in f"/{inner}" and path.is_file():
-            words[path] = {_SPLITS.get(word, word) for word in re.split(r"[\W_]+", inner)}
-    splits = sorted(set(_SPLITS.values()).intersection(set().union(*words.values())))
-    if splits and not split:
-        split = choose_split(splits, role, str(folder))
+def _in_folder(folder: Path, split: str | None, role: Role) -> tuple[list[Path], list[Path]]:
+    """A file's split is the first that its path names. If no file names one, all are read."""
     wanted = split and _SPLITS.get(split.lower(), split.lower())
-    if paths := [path for path in words if not wanted or wanted in words[path]]:
-        return paths
-    named = f" with {split!r} in its name" if split else ""
-    raise InputError(f"{folder} has no JSONL, JSON, CSV, TSV or Parquet file{named}")
+    names = _SPLITS | ({wanted: wanted} if wanted else {})
+    word = re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, names))})(?![a-z])")
+    found: dict[str | None, dict[Path, str]] = {}  # By split: each file, and its subset's folder.
+    for path in sorted(folder.rglob("*")):
+        inner = f"/{path.relative_to(folder).as_posix().lower()}"
+        is_data = _DATA_FILE.search(inner) and "/." not in inner and path.name not in _METADATA
+        if is_data and path.is_file():
+            match = word.search(inner)
+            subset = inner[: match.start()].rpartition("/")[0] if match else ""
+            found.setdefault(match and names[match[1]], {})[path] = subset
+    if not wanted and (splits := sorted(filter(None, found))):
+        wanted = choose_split(splits, role, str(folder))
+    if not (files := found.get(wanted)):
+        named = f" with {split!r} in its name" if split else ""
+        raise InputError(f"{folder} has no JSONL, JSON, CSV, TSV or Parquet file{named}")
+    stems = {_DATA_FILE.sub("", str(path)) for path in files}
+    if len(stems) < len(files) or len(set(files.values())) > 1:
+        raise InputError(
+            f"{folder} may hold the same rows twice, in {', '.join(map(str, files))[:300]}; name "
+            "the files with a path or a pattern"
+        )
+    return list(files), list(found.get(None, {})) if wanted else []
 
 
 def _read(

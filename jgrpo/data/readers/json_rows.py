@@ -56,6 +56,10 @@ def _document_rows(
             raise InputError(f"{path}: a JSON document may hold 1 GiB; write it as JSONL")
     content = _parse("".join(lines), path, 1)
     del lines
+    if isinstance(content, dict) and all(
+        isinstance(v, dict) and "0" in v for v in content.values()
+    ):
+        raise InputError(f"{path} holds columns, not rows; in pandas, use orient='records'")
     if isinstance(content, dict) and not any(plain_name(name) in known for name in content):
         lists = [k for k, v in content.items() if isinstance(v, list) and v and type(v[0]) is dict]
         if len(lists) > 1:

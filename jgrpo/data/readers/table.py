@@ -20,6 +20,8 @@ _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 _FAILED_FORMULA = re.compile(r"#(N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL|SPILL)!)")
 # A number that means something else, or nothing, unless the comma is the decimal mark.
 _COMMA_NUMBER = re.compile(r"-?([1-9]\d{0,2}([. \xa0]\d{3})+(,\d+)?|\d+,\d+)")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+")
+_RULE = re.compile(r"(:?-{3,}:?)*|```")
 
 
 def read_table(
@@ -42,19 +44,19 @@ def read_table(
     for number, line in enumerate(start[:above], start=1):
         if line.replace(delimiter, "").strip():
             report.notes.add("lines above the header, skipped", f"{path}, line {number}")
-    decimal = decimal or (None if delimiter == ";" else "point")
 
     records = _records(itertools.chain(start[above:], lines), delimiter, path, above)
     origin, header = next(records, ("", []))
     names = _names(header, origin)
     for (origin, cells), following in itertools.pairwise(itertools.chain(records, [("", [])])):
-        if cells == header or (cells == ["```"] and not following[0]):
-            report.notes.add("repeated headers and closing code fences, skipped", origin)
+        if _is_layout(cells, names):
+            report.notes.add("repeated headers, rules and code fences, skipped", origin)
             continue
-        if not following[0] and _TOTAL.fullmatch(next(filter(None, cells))):
-            raise InputError(f"{origin}: the last row looks like a spreadsheet's total; remove it")
+        if doubt := _doubt(cells, names, delimiter):
+            report.notes.add(doubt, origin)
         try:
-            yield Row(_values(names, cells, decimal), origin)
+            _check(cells, names, known, is_last=not following[0])
+            yield Row(_values(names, cells, decimal, delimiter), origin)
         except InputError as error:
             raise InputError(f"{origin}: {error}") from None
 
@@ -79,7 +81,11 @@ def _find_header(lines: list[str], delimiters: str, known: Collection[str]) -> t
     found = {place: len(set(row).intersection(known)) for place, row in tried.items()}
     if any(found.values()):
         return max(found, key=lambda place: (found[place], -place[0], len(tried[place])))
-    first = next((i for (i, _), row in tried.items() if row), 0)
+    # Or else it is the first line with several cells, if the next one has several too.
+    wide = [
+        (i, d) for (i, d), row in tried.items() if len(row) > 1 < len(tried.get((i + 1, d), []))
+    ]
+    first = next((i for i, _ in wide or (place for place, row in tried.items() if row)), 0)
     return first, max(delimiters, key=lambda d: len(tried[first, d]))
 
 
@@ -107,28 +113,65 @@ def _records(
 
 def _names(header: list[str], origin: str) -> list[str]:
     names = [plain_name(cell) for cell in header]
+    if header and not any(names):
+        raise InputError(f"{origin}: the header has no names")
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise InputError(f"{origin}: the header has two columns named {twice[0]!r}")
     return names
 
 
-def _values(names: list[str], cells: list[str], decimal: str | None) -> dict[str, str | None]:
-    if any(cells[len(names) :]) or any(names[len(cells) :]):
+def _is_layout(cells: list[str], names: list[str]) -> bool:
+    is_header = plain_name(cells[0][:200]) == names[0] and list(map(plain_name, cells)) == names
+    return is_header or all(_RULE.fullmatch(cell) for cell in cells)
+
+
+def _doubt(cells: list[str], names: list[str], delimiter: str) -> str | None:
+    """What may be wrong with a row that is valid all the same."""
+    if len(cells) > len(names):
+        return "rows that are wider than the header, by empty cells"
+    for column, cell in enumerate(cells):
+        *lines, last = (line.count(delimiter) for line in cell.split("\n"))
+        whole = len(names) - 1
+        if whole and last == column and lines == [whole - column] + [whole] * (len(lines) - 1):
+            return "quoted cells that look like several rows, as a stray quote would make"
+    return None
+
+
+def _check(cells: list[str], names: list[str], known: Collection[str], *, is_last: bool) -> None:
+    width = max(i + 1 for i, name in enumerate(names) if name)
+    if any(cells[width:]) or len(cells) < width:
         raise InputError(
-            f"the header has {len(names)} cells and this row has {len(cells)}. Put a cell "
-            'that holds the delimiter in "quotes"'
+            f"the header has {width} cells and this row has {len(cells)}. Put a cell that holds "
+            'the delimiter in "quotes"'
         )
+    column, first = next((i, cell) for i, cell in enumerate(cells) if cell)
+    if _TOTAL.fullmatch(first) and (is_last or names[column] in known):
+        raise InputError("this row looks like a spreadsheet's total; remove it")
+    if plain_name(first[:200]) in names and sorted(map(plain_name, cells)) == sorted(names):
+        raise InputError("this is the header again, in another order; give each table a file")
+
+
+def _values(
+    names: list[str], cells: list[str], decimal: str | None, delimiter: str
+) -> dict[str, str | None]:
     values: dict[str, str | None] = {}
     for number, (name, cell) in enumerate(zip(names, cells, strict=False), start=1):
         if _FAILED_FORMULA.fullmatch(cell):
             raise InputError(f"{name!r} holds {cell}, a spreadsheet's failed formula")
         if decimal != "point" and _COMMA_NUMBER.fullmatch(cell):
-            if decimal is None:
-                raise InputError(
-                    f"{cell} can be read two ways in a file with semicolons; add :decimal=comma "
-                    "if the comma is the decimal mark, or :decimal=point to keep cells as they are"
-                )
-            cell = re.sub(r"[. \xa0]", "", cell).replace(",", ".")
+            cell = _comma_number(cell, decimal, delimiter)
         if name or cell:
             values[name or f"column_{number}"] = cell or None
     return values
+
+
+def _comma_number(cell: str, decimal: str | None, delimiter: str) -> str:
+    if decimal == "comma":
+        return re.sub(r"[. \xa0]", "", cell).replace(",", ".")
+    # Spreadsheets write semicolons where the comma is the decimal mark, and tabs everywhere.
+    if delimiter == ";" or (delimiter == "\t" and "," in cell and not _THOUSANDS.fullmatch(cell)):
+        raise InputError(
+            f"{cell} can be read two ways; add :decimal=comma if the comma is the decimal mark, or "
+            ":decimal=point to keep cells as they are"
+        )
+    return cell

@@ -33,15 +33,23 @@ def test_a_name_that_looks_like_a_pattern_or_a_mixture(load, write):
 
 
 def test_a_folder_has_splits(loader, load, write):
-    write("set/train-00.jsonl", rows("a"))
-    write("set/train/01.jsonl", rows("b"))
+    write("set/Training2.jsonl", rows("a"))
+    write("set/train/unit_test.jsonl", rows("b"))
     write("set/val.jsonl", rows("c"))
     write("set/.ipynb_checkpoints/train.jsonl", rows("u"))
     write("set/LICENSE", "text")
+    write("set/dataset_infos.json", "{}")
+    write("set/extra.jsonl", rows("s"))
     train, held_out = loader("set", eval="set/").load_both()
     assert ({p.prompt for p in train}, [p.prompt for p in held_out]) == ({"a", "b"}, ["c"])
     assert [p.prompt for p in load("set:split=validation")] == ["c"]
-    assert [p.prompt for p in load("set/train")] == ["b"]
+    assert (
+        "name no split, not read: 1 (first: set/extra" in train.parts[0].store.report.warnings()[0]
+    )
+    assert [p.prompt for p in load("set:split=extra")] == ["s"]
+    write("set/other/train.jsonl", rows("a"))
+    with pytest.raises(InputError, match="may hold the same rows twice"):
+        load("set")
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,15 @@ def test_problems_are_held_out_by_their_text_whatever_a_transform_does(loader, w
     assert list(loader(f"{SMALL_TASK},size=500", **keys).load_both()[0]) == list(train)
 
 
+def test_an_answer_that_the_tasks_scorer_would_not_see_is_refused(load, write):
+    write("f.py", "def f(row):\n  return row | {'answer': '999'}")
+    with pytest.raises(InputError, match="a transform changed the answer"):
+        load("gym:gcd:size=1", transform="f.py:f")
+    assert load("gym:gcd:size=1,verifier=gsm8k", transform="f.py:f")[0].checks == (
+        ("gsm8k", "999"),
+    )
+
+
 def test_a_composite_follows_its_weights_and_each_task_scores_its_own(load):
     problems = load("gym:composite:size=400,chain_sum={'weight': 3, 'max_terms': 2},gcd=1")
     counts = collections.Counter(problem.source for problem in problems)
@@ -39,6 +48,7 @@ def test_a_composite_follows_its_weights_and_each_task_scores_its_own(load):
         ("gym:chain_sum:size=many", "", "whole numbers"),
         ("gym:chain_sum:size=0", "", "has no rows"),
         ("gym:chain_sum:min_terms=9,max_terms=2", "", "max_terms must be >= min_terms"),
+        ("gym:gcd:prompt_column=a", "", "has no prompt_column"),
         ("gym:composite", "", "name the tasks"),
         ("gym:composite:gcd=0", "", "weight of gcd must be above 0"),
         ("gym:composite:gcd=1,spiral_matrix=1", "", "spiral_matrix may run the model's text"),

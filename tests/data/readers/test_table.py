@@ -36,7 +36,9 @@ SAVED = {
     "blank.csv": saved([TABLE[0], [], ["  "], *TABLE[1:], ["", "", ""]]),
     "trailing.csv": saved([[*row, ""] for row in TABLE]),
     "reversed.csv": saved([row[::-1] for row in TABLE]),
-    "joined.csv": saved(TABLE[:2]) + "\ufeff" + saved([TABLE[0], *TABLE[2:]]),
+    "joined.csv": saved(TABLE[:2])
+    + "\ufeff"
+    + saved([["Question", "Answer", "Level"], ["---"] * 3, *TABLE[2:]]),
     "fenced.csv": f"```csv\n{TEXT}```\n",
 }
 
@@ -55,7 +57,7 @@ def test_what_is_skipped_or_guessed_is_reported(load, write):
     assert set(problems.parts[0].store.report.warnings()) == {
         "lines above the header, skipped: 1 (first: a.csv, line 1)",
         "files that are not UTF-8, read as Windows-1252: 1 (first: a.csv, line 5)",
-        "repeated headers and closing code fences, skipped: 1 (first: a.csv, line 8)",
+        "repeated headers, rules and code fences, skipped: 1 (first: a.csv, line 8)",
         "answers that are text among numbers: 2 (first: a.csv, line 5)",
     }
 
@@ -69,7 +71,8 @@ def test_what_is_skipped_or_guessed_is_reported(load, write):
         ("one, two,3\n", "header has 2 cells and this row has 3"),
         ("one\n", "header has 2 cells and this row has 1"),
         ("one,#DIV/0!\n", "failed formula"),
-        ("Total,12\n,\n", "spreadsheet's total"),
+        ("Total,12\nfooter,1\n", "spreadsheet's total"),
+        ("answer,prompt\n", "header again, in another order"),
         (",kg\n", "'prompt' is empty"),
         ("one,\n", "no answer"),
     ],
@@ -95,6 +98,30 @@ def test_columns_and_a_delimiter_by_name(load, write):
     (problem,) = load(f"{name}:delimiter=~,prompt_column=the task,answer_column=Result")
     assert (problem.prompt, problem.answer) == ("a,b", "1")
     assert problem.columns == {"column_1": "0", "result": "1"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "note"),
+    [
+        ('"Open,5\nb,6\nIs 12",7\n', "stray quote"),
+        ("How many, in all?,\n", "wider than the header"),
+    ],
+)
+def test_a_valid_row_that_may_be_a_slip_is_reported(load, write, rows, note):
+    (warning,) = load(write("a.csv", f"prompt,answer\n{rows}")).parts[0].store.report.warnings()
+    assert note in warning
+
+
+def test_commas_that_would_change_a_number(load, write):
+    with pytest.raises(InputError, match="header has 2 cells and this row has 3"):
+        load(write("a.csv", "prompt,answer,\na,1,000\n"))
+    with pytest.raises(InputError, match="line 3: 0,125 can be read two ways"):
+        load(write("a.tsv", "prompt\tanswer\na\t1,250\nb\t0,125\n"))
+
+
+def test_a_title_above_names_that_only_a_transform_knows(load, write):
+    write("f.py", "def f(row):\n  return {'prompt': row['input'], 'answer': row['target']}")
+    assert len(load(write("a.csv", "My quiz\ninput,target\na,1\n"), transform="f.py:f")) == 1
 
 
 def test_a_header_with_a_name_twice(load, write):
