@@ -35,6 +35,11 @@ def hangs_later(completions, calls=[], **_):
     return sevens(completions)
 """
 
+MODES = {
+    "synchronous": ["stream.async_steps=0"],
+    "asynchronous": ["stream.async_steps=2"],
+    "in flight": ["stream.async_steps=2", "stream.inflight_updates"],
+}
 # All that a resume has to get right, at once.
 EVERYTHING = [
     "stream.active_sampling",

@@ -17,13 +17,7 @@ from jgrpo.training import workdir
 from jgrpo.training.evaluation import Evaluation
 from jgrpo.training.update import Updater
 from tests import runs, tiny
-from tests.runs import lines, outcome
-
-MODES = {
-    "synchronous": ["stream.async_steps=0"],
-    "asynchronous": ["stream.async_steps=2"],
-    "in flight": ["stream.async_steps=2", "stream.inflight_updates"],
-}
+from tests.runs import MODES, lines, outcome
 
 
 def checkpoints(folder):
@@ -111,11 +105,10 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(flags, train, tmp_path):
     settings = "checkpoint.keep=1", "checkpoint.every=1", "traces.enabled=false", "data.eval="
     train(tmp_path, *settings, "num_steps=1")
 
-    def limit():  # Enough for the metrics, but not for the weights.
-        resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
-
-    no_cache = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}  # Or its files are cut too.
-    process = runs.launch(flags(tmp_path, *settings, "num_steps=9"), preexec_fn=limit, env=no_cache)
+    # The limit would cut the files of these caches too.
+    no_caches = {"JAX_ENABLE_COMPILATION_CACHE": "false", "PYTHONDONTWRITEBYTECODE": "1"}
+    process = runs.launch(flags(tmp_path, *settings, "num_steps=9"), env=os.environ | no_caches)
+    process.rlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))  # Room for metrics, not for weights.
     status, output = runs.finish(process)
     assert (status, "Traceback" in output) == (1, False), output
     assert "error: cannot write the checkpoint of step 2" in output

@@ -86,6 +86,7 @@ class Collector:
                     f"{GIVE_UP_AFTER} tries gave no token from weights that are new enough"
                 )
             if entry.error:
+                entry.responses = [Response()] * len(entry.responses)
                 self.buffer.mark(entry, Status.FAILED)
 
     def _settle(self, entry: Entry) -> None:

@@ -30,7 +30,7 @@ def show_messages() -> None:
 
 
 def quiet_orbax() -> None:
-    """When a checkpoint fails, each of its arrays prints a traceback. jgrpo gives the cause once."""
+    """Each array of a checkpoint that fails prints a traceback. jgrpo gives the cause once."""
 
     def is_news(record: logging.LogRecord) -> bool:
         return (
