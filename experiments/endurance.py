@@ -32,20 +32,21 @@ def kills(scratch: Path) -> None:
 
 
 def memory(scratch: Path) -> None:
-    # Slowly enough that the prompts are not all solved before the end.
-    settings = "optimizer.learning_rate=5e-6", "checkpoint.every=10", "eval.every=10"
-    sizes = []
-    with runs.launch(arguments(scratch, "run", "in flight", 1000, *settings)) as process:
-        for line in process.stdout:
-            if line.startswith("step ") and "/1000:" in line:
-                family = [process, *process.children(recursive=True)]
-                sizes.append(sum(member.memory_info().rss for member in family) / 2**20)
-    assert (process.returncode, len(sizes)) == (0, 1000)
-    print("| Steps | Median MiB |\n|---|---|")
-    for start in range(0, 1000, 100):
-        print(
-            f"| {start + 1} to {start + 100} | {statistics.median(sizes[start : start + 100]):.1f} |"
-        )
+    starts = [100, 300, 500, 700, 900]
+    print(f"| checkpoint.every | {' | '.join(f'{s + 1} to {s + 100}' for s in starts)} |")
+    print("|---" * (len(starts) + 1) + "|")
+    for every in (0, 50):
+        # It learns slowly enough that the prompts are not all solved before the end.
+        settings = "optimizer.learning_rate=5e-6", f"checkpoint.every={every}", "eval.every=10"
+        sizes = []
+        with runs.launch(arguments(scratch, f"{every}", "in flight", 1000, *settings)) as process:
+            for line in process.stdout:
+                if line.startswith("step ") and "/1000:" in line:
+                    family = [process, *process.children(recursive=True)]
+                    sizes.append(sum(member.memory_info().rss for member in family) / 2**20)
+        assert (process.returncode, len(sizes)) == (0, 1000)
+        medians = (f"{statistics.median(sizes[s : s + 100]):.1f}" for s in starts)
+        print(f"| {every} | {' | '.join(medians)} |")
 
 
 def main() -> None:

@@ -28,6 +28,11 @@ def malformed_later(completions, calls=[], **_):
     calls.append(1)
     return sevens(completions) if len(calls) < 15 else "oops"
 
+def stuck(**_):
+    import re, subprocess
+    subprocess.Popen("sleep 1; echo stuck; sleep 1000", shell=True)
+    re.match("(a+)+$", "a" * 99 + "b")  # It holds the GIL.
+
 def hangs_later(completions, calls=[], **_):
     import time
     calls.append(1)

@@ -15,6 +15,7 @@ from jgrpo.errors import InputError
 from jgrpo.rollout.collector import Collector
 from jgrpo.training import workdir
 from jgrpo.training.evaluation import Evaluation
+from jgrpo.training.records import MetricsLog
 from jgrpo.training.update import Updater
 from tests import runs, tiny
 from tests.runs import MODES, lines, outcome
@@ -84,6 +85,27 @@ def test_sigterm_to_all_its_processes_stops_a_run_that_waits_for_a_reward(flags,
         status, output = runs.finish(process)
     assert (status, checkpoints(tmp_path), "saved step 3" in output) == (143, ["3"], True)
     assert "Traceback" not in output
+
+
+def test_sigkill_leaves_neither_a_stuck_reward_nor_its_child(flags, tmp_path):
+    with runs.launch(
+        flags(tmp_path, "data.eval=", "reward.timeout=5000", reward="stuck")
+    ) as process:
+        runs.read_until(process, "stuck")
+        process.kill()
+        assert runs.finish(process)[0] == -signal.SIGKILL
+
+
+def test_a_save_that_fails_on_the_way_out_is_reported(train, tmp_path, monkeypatch, caplog):
+    def write(*_):
+        shutil.rmtree(tmp_path / "checkpoints")
+        (tmp_path / "checkpoints").touch()
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(MetricsLog, "write", write)
+    with pytest.raises(interrupts.Stopped):
+        train(tmp_path, "num_steps=9", "data.eval=")
+    assert "cannot write the checkpoint of step 1" in caplog.text
 
 
 def test_a_failure_in_another_thread_ends_the_run(train, tmp_path, monkeypatch):
@@ -167,7 +189,8 @@ def test_a_finished_run_stays_or_goes_on_but_is_not_mixed_with_another(train, fi
         ("seed=1", "seed was 0 and is now 1"),
         ("data.system_prompt=abc", "prompts differ; data.system_prompt was"),
         ("num_steps=19", "step 20 is beyond"),
-        (f"checkpoint.dir={copy}/elsewhere", "has no checkpoint of the run"),
+        (f"checkpoint.dir={copy}/elsewhere", "lacks this run's checkpoint of step 20"),
+        (f"checkpoint.dir={copy}/export", "a folder of its own"),
     ]:
         with pytest.raises(InputError, match=message):
             train(copy, "num_steps=20", setting)
@@ -176,11 +199,18 @@ def test_a_finished_run_stays_or_goes_on_but_is_not_mixed_with_another(train, fi
     train(copy, "num_steps=20")
     assert outcome(copy) == outcome(finished)
     assert [line["step"] for line in train(copy, "num_steps=22")] == list(range(23))
+    shutil.rmtree(copy / "checkpoints")
+    with pytest.raises(InputError, match="are gone, and starting again would overwrite"):
+        train(copy, "num_steps=22")
 
 
 def test_another_model_under_the_same_name_is_refused(train, tiny_folder, tmp_path):
     model = shutil.copytree(tiny_folder, tmp_path / "model")
-    train(tmp_path / "run", "num_steps=1", f"model.name={model}")
+    train(tmp_path / "run", "num_steps=1", f"model.name={model}", "loss.kl_coef=0.1")
+    train(tmp_path / "run", "num_steps=1", f"model.name={model}/")
+    flip(model / "model.safetensors")
+    with pytest.raises(InputError, match="KL term's reference, differ"):
+        train(tmp_path / "run", "num_steps=2", f"model.name={model}", "loss.kl_coef=0.1")
     tiny.write_config(model, num_hidden_layers=3)
     with pytest.raises(InputError, match="the model's layers was 2 and is now 3"):
         train(tmp_path / "run", "num_steps=2", f"model.name={model}")
@@ -197,11 +227,14 @@ def test_other_sampling_settings_keep_the_prompts_in_flight(train, tmp_path):
     assert [trace["rollout_id"] for trace in outcome(tmp_path)[1]] == list(range(5 * 32))
 
 
-def test_checkpoints_elsewhere_resume_in_an_empty_workdir(train, tmp_path):
+def test_checkpoints_elsewhere_resume_in_an_empty_workdir(train, files, tmp_path, caplog):
     elsewhere = f"checkpoint.dir={tmp_path}/saved"
     train(tmp_path / "whole", "num_steps=4")
     train(tmp_path / "first", "num_steps=2", elsewhere)
-    metrics = train(tmp_path / "second", "num_steps=4", elsewhere)
+    (tmp_path / "a.jsonl").write_text((files / "train.jsonl").read_text().replace('"7"', '"8"'))
+    metrics = train(tmp_path / "second", "num_steps=4", elsewhere, f"data.train={tmp_path}/a.jsonl")
+    assert f"the run in {tmp_path}/first wrote" in caplog.text
+    assert "but their answers are not" in caplog.text
     assert [line["step"] for line in metrics] == [2, 3, 4]
     export.main([f"--workdir={tmp_path}/second"])
     assert (tmp_path / "second/export-4/model.safetensors").read_bytes() == outcome(

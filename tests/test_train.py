@@ -191,6 +191,7 @@ def test_a_run_ends_well_once_every_prompt_is_solved(train, tmp_path, caplog):
     metrics = train(tmp_path, "num_steps=500", "stream.no_resampling_pass_rate=0.9")
     assert "all 10 rows have been excluded" in caplog.text
     assert (metrics[-1]["step"] < 100, metrics[-1]["eval/accuracy"]) == (True, 1)
+    assert sum(line.get("groups/excluded", 0) for line in metrics) == 10
     assert (tmp_path / "export").exists()
 
 
@@ -201,7 +202,7 @@ def test_evaluation_has_its_own_settings_and_leaves_training_alone(train, tmp_pa
     plain = train(tmp_path / "plain", *shared, *own)
     shuffled = train(tmp_path / "shuffled", *shared, *own, "eval.shuffle")
     assert outcome(tmp_path / "without")[1:] == outcome(tmp_path / "shuffled")[1:]
-    assert [m["eval/reward"] for m in plain] == pytest.approx([m["eval/reward"] for m in shuffled])
+    assert [line["eval/reward"] for line in plain] != [line["eval/reward"] for line in shuffled]
     assert all(0 < line["eval/reward"] < 1 and line["eval/mean_length"] <= 3 for line in plain)
 
 

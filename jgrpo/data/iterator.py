@@ -121,11 +121,12 @@ class PromptIterator(grain.DatasetIterator[Batch]):
             return True
         return self._is_wanted(self._epoch + bool(self._cursor)) and not self.shortage()
 
-    def exclude(self, index: int) -> None:
-        """Leaves a row out of every epoch that has not begun. The current one stays as it is."""
+    def exclude(self, index: int) -> bool:
+        """Leaves a row out of every epoch that has not begun. False if it was excluded before."""
         if not 0 <= operator.index(index) < len(self._rows):
             raise IndexError(f"cannot exclude row {index} of {len(self._rows)}")
-        self._excluded[index] = True
+        is_new, self._excluded[index] = not self._excluded[index], True
+        return is_new
 
     def __next__(self) -> Batch:
         if len(self._waiting) < self._batch_size:

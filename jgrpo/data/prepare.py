@@ -31,16 +31,17 @@ def prepare(
     encoder: Encoder,
 ) -> Iterator[list[Entry]]:
     """The rows that are kept, in chunks. `report` accounts for all the others."""
-    digest = hashlib.sha256()
+    digest, answers = hashlib.sha256(), hashlib.sha256()
     with tqdm(rows, source.name, unit=" rows", leave=False, delay=2, disable=None) as shown:
         for chunk in _chunks(shown, source, report, transforms, formats, checker):
             entries = _encode(chunk, encoder)
             for _, problem, tokens in entries:
                 digest.update(np.array([len(tokens), *tokens], "<i4").tobytes())
+                answers.update(f"{problem.answer!a}\n".encode())
                 report.top_token = max(report.top_token, (max(tokens), problem.origin))
                 report.columns |= dict.fromkeys(problem.columns)
             yield entries
-    report.tokens_sha256 = digest.hexdigest()
+    report.tokens_sha256, report.answers_sha256 = digest.hexdigest(), answers.hexdigest()
     if checker:
         checker.finish()
 

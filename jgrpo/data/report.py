@@ -32,6 +32,7 @@ class Report:
     columns: dict[str, None] = dataclasses.field(default_factory=dict)  # An ordered set.
     top_token: tuple[int, str] = (0, "")  # The highest id, and a row that has it.
     tokens_sha256: str = ""
+    answers_sha256: str = ""
 
     def warnings(self) -> list[str]:
         return [*(f"rows dropped, {line}" for line in self.dropped.lines()), *self.notes.lines()]

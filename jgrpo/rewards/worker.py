@@ -1,7 +1,7 @@
 """A process to score in, which is killed when it overruns its time."""
 
 import os
-import signal
+import subprocess
 import threading
 import time
 from collections.abc import Callable
@@ -15,16 +15,28 @@ Result = TypeVar("Result")
 
 
 def _follow(parent: int) -> None:
-    """Leaves Ctrl-C and SIGTERM to the trainer, and ends the worker if the trainer is killed."""
+    """Leaves the terminal's signals to the trainer, and exits if the trainer is killed."""
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
         os._exit(1)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)  # A reward's subprocesses would inherit SIG_IGN.
+    if os.name == "posix":
+        os.setsid()
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _guard(group: int) -> subprocess.Popen:
+    """Kills a process group when its input closes, as it does however the trainer ends.
+
+    That reaches a reward's own subprocesses, and a worker that is stuck holding the GIL.
+    """
+    command = ["sh", "-c", f"read _; kill -s KILL -- -{group}"]
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    )
 
 
 class Worker:
@@ -34,6 +46,7 @@ class Worker:
         """`warm_up` runs in each new process, off the clock, so that imports may be slow."""
         self._warm_up = warm_up
         self._executor: loky.ProcessPoolExecutor | None = None
+        self._guards: list[subprocess.Popen] = []
         self._lock, self._is_closed = threading.Lock(), False
 
     def start(self) -> loky.ProcessPoolExecutor:
@@ -46,6 +59,8 @@ class Worker:
                 max_workers=1, initializer=_follow, initargs=(os.getpid(),)
             )
         try:
+            if os.name == "posix":
+                self._guards.append(_guard(self.call(os.getpid, timeout=None)))
             self.call(self._warm_up, timeout=None)
         except BaseException:
             self._kill()
@@ -70,6 +85,8 @@ class Worker:
             if self._executor is not None:
                 self._executor.shutdown(kill_workers=True)
                 self._executor = None
+            while self._guards:
+                self._guards.pop().communicate()
 
     def close(self) -> None:
         """For good, and from any thread: a call in progress fails."""

@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 
 _STATUSES = {"trained": Status.TRAINED, "failed": Status.FAILED}
 _REMEDIES = {
-    "zero": ("all scored 0", "check the reward in traces/, or try easier data or longer responses"),
+    "zero": ("all scored 0", "check the reward, or try easier data or longer responses"),
     "solved": ("were all solved", "try harder data"),
-    "other": ("had equal rewards", "check the reward in traces/, or raise rollout.group_size"),
+    "other": ("had equal rewards", "check the reward, or raise rollout.group_size"),
     "truncated": ("were truncated", "raise rollout.max_new_tokens"),
     "failed": ("got no reward", "check the reward"),
 }
@@ -118,9 +118,7 @@ class Stream:
         threshold = self._config.no_resampling_pass_rate
         if threshold is None or not verdict.scored.solve_rate >= threshold - 1e-9:
             return False
-        for index in self._problems.copies(verdict.draw.row_index):
-            self.prompts.exclude(index)
-        return True
+        return sum(map(self.prompts.exclude, self._problems.copies(verdict.draw.row_index))) > 0
 
     def _report_shortfall(self, verdicts: Sequence[Verdict], step: int) -> None:
         outcomes = collections.Counter[str](verdict.outcome for verdict in verdicts)
@@ -135,5 +133,9 @@ class Stream:
             return
         message = f"active sampling found {trained} of {self._size} groups for step {step}: {why}"
         if not trained:
-            raise InputError(f"{message}. stream.max_refills sets how long it tries")
+            problem, (response, *_), (reward, *_), *_ = verdicts[-1].scored
+            raise InputError(
+                f"{message}. stream.max_refills sets how long it tries. For example, "
+                f"{problem.origin} got {reward:g} for {response.text[-200:]!r}"
+            )
         log.warning("%s", message)

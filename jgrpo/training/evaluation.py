@@ -30,8 +30,8 @@ class Evaluation(NamedTuple):
         if self.shuffle_seed is not None:
             np.random.default_rng([self.shuffle_seed, step]).shuffle(order)
         self.collector.begin(step)
-        for i in order.tolist():
-            buffer.add(Draw(self.problems[i], i, 0, i, range(self.samples), is_padding=False))
+        for place, i in enumerate(order.tolist()):
+            buffer.add(Draw(self.problems[i], i, 0, place, range(self.samples), is_padding=False))
         scored = []
         for entry, group in self.collector.take(len(order)):
             buffer.retire(entry, Status.FILTERED)

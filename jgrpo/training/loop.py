@@ -1,6 +1,5 @@
 """The training loop."""
 
-import contextlib
 import dataclasses
 import logging
 import time
@@ -60,8 +59,8 @@ class Loop:
                 progress.step(at.step, self._last_step(at.step), at.metrics)
                 is_due = self._is_due(at.step, self.config.checkpoint.every)
                 self._record(at, self._save(at) if is_due else {})
-        except (interrupts.Stopped, InputError, RunError):
-            self._rescue(at)
+        except (interrupts.Stopped, InputError, RunError) as cause:
+            self._rescue(at, cause)
             raise
         finally:
             progress.close()
@@ -73,6 +72,7 @@ class Loop:
         started, step = time.perf_counter(), at.step + 1
         rate = learning_rate(self.config.optimizer, step, self._last_step(at.step))
         rollouts = self.stream.next_batch(at.step)
+        interrupts.check()  # A signal may have reached the scoring too, and spoilt a reward.
 
         sampled = time.perf_counter()
         rng = np.random.default_rng([self.config.seed, step])
@@ -109,14 +109,17 @@ class Loop:
         self.checkpoints.save(at.step, at.state, progress)
         return {"time/checkpoint": time.perf_counter() - started}
 
-    def _rescue(self, at: Boundary) -> None:
+    def _rescue(self, at: Boundary, cause: BaseException) -> None:
         """Saves, unless the step that was cut short has begun to overwrite the weights."""
         if not at.step or any(array.is_deleted() for array in jax.tree.leaves(at.state)):
             return
-        with contextlib.suppress(RunError):  # What stopped the run may be the disk.
+        try:
             self._save(at)
             self.checkpoints.wait()
             log.info("saved step %d", at.step)
+        except RunError as error:
+            if error is not cause:
+                log.warning("%s", error)
 
     def _record(self, at: Boundary, more: Metrics | None = None) -> None:
         metrics = at.metrics | (more or {})

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,15 @@ def _cut_after(path: Path, step: int) -> tuple[int, int]:
             size, count, last = size + len(line), count + 1, own
     os.truncate(path, size)
     return count, last
+
+
+def saved_steps(workdir: Path) -> list[int]:
+    """The steps after which a save began. Each but the last is sure to have ended."""
+    if not (path := workdir / "metrics.jsonl").exists():
+        return []
+    with path.open("rb") as file:
+        found = (re.match(rb'\{"step": (\d+),.*"time/checkpoint"', line) for line in file)
+        return [int(match[1]) for match in found if match]
 
 
 class MetricsLog:

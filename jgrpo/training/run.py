@@ -15,7 +15,7 @@ from jgrpo.config.schema import Config
 from jgrpo.config.validation import idle_settings
 from jgrpo.data.iterator import PromptIterator
 from jgrpo.data.mixture import Mixture
-from jgrpo.errors import RunError
+from jgrpo.errors import InputError, RunError
 from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.hub import model_folder
 from jgrpo.models.weights import export_model, load_params, narrow_params, param_shapes
@@ -27,6 +27,7 @@ from jgrpo.rollout.scoring import Scorer
 from jgrpo.rollout.stream import Stream
 from jgrpo.training import workdir as workdirs
 from jgrpo.training.checkpoints import Checkpoints, checkpoint_folder
+from jgrpo.training.checksums import array_checksum
 from jgrpo.training.evaluation import Evaluation
 from jgrpo.training.gradient import Policy
 from jgrpo.training.loop import Boundary, Loop
@@ -73,7 +74,8 @@ class _Run:
     def complete(self, workdir: Path) -> None:
         config, plan = self.config, self.plan
         checkpoints = self._checkpoints(workdir)
-        identity = workdirs.identity(config, plan)
+        reference, checksum = self._reference() if config.loss.kl_coef else (None, None)
+        identity = workdirs.identity(config, plan, workdir, checksum)
         start = self._resume(checkpoints, identity, workdir) or self._start()
         workdirs.write_config(workdir, config)
 
@@ -82,7 +84,7 @@ class _Run:
             num_problems=len(plan.train),
             engine=self.engine,
             stream=self.stream,
-            updater=self._updater(),
+            updater=self._updater(reference),
             evaluation=self.evaluation,
             checkpoints=checkpoints,
             identity=identity,
@@ -99,16 +101,14 @@ class _Run:
     def _checkpoints(self, workdir: Path) -> Checkpoints:
         settings = self.config.checkpoint
         folder = checkpoint_folder(workdir, settings.dir)
-        if (
-            settings.dir
-            and not settings.dir.startswith("gs://")
-            and Path(folder) != workdir.resolve()
-        ):
-            self.resources.enter_context(workdirs.lock(Path(folder)))
+        if settings.dir and not settings.dir.startswith("gs://"):
+            local, own = Path(folder), workdir.resolve()
+            if local == own or local.is_relative_to(own / "export"):
+                raise InputError(f"checkpoint.dir must be a folder of its own, unlike {local}")
+            self.resources.enter_context(workdirs.lock(local))
         checkpoints = Checkpoints(folder, settings.keep)
         self.resources.callback(checkpoints.close)
-        if not checkpoints.steps():
-            workdirs.check_checkpoint_dir(workdir, self.config)
+        workdirs.check_checkpoints(workdir, self.config, checkpoints.steps())
         return checkpoints
 
     def _resume(
@@ -185,11 +185,13 @@ class _Run:
         log.info("%s problems: %s; scored by %s", role, parts, scorer.name)
         return scorer
 
-    def _updater(self) -> Updater:
+    def _reference(self) -> tuple[Params, str]:
+        """The KL term's weights, and their checksum."""
+        params = self._pretrained()
+        return narrow_params(params, self.model.dtype), array_checksum(params)
+
+    def _updater(self, reference: Params | None) -> Updater:
         config = self.config
-        reference = None
-        if config.loss.kl_coef:
-            reference = narrow_params(self._pretrained(), self.model.dtype)
         return Updater(
             Policy(self.model, self.plan.sampling.distribution, config.trainer.logit_chunk),
             objective_of(

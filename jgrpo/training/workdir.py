@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,11 @@ from jgrpo.config.keys import flatten
 from jgrpo.config.schema import Config
 from jgrpo.errors import InputError, RunError
 from jgrpo.training.plan import Plan
+from jgrpo.training.records import saved_steps
 from jgrpo.userfiles import read_json
 
 log = logging.getLogger(__name__)
 
-# With another value of one of these, the saved weights or place in the data mean something else.
-_FIXED_KEYS = ("seed", "model.name")
 # With another value of one of these, the responses in the buffer are not the ones asked for.
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "max_new_tokens", "stop")
 
@@ -50,7 +49,10 @@ def lock(folder: Path) -> contextlib.AbstractContextManager:
 def _settings(config: Config) -> dict[str, Any]:
     sources = {"train": _described(config.data.train), "eval": _described(config.data.eval)}
     config = dataclasses.replace(config, data=dataclasses.replace(config.data, **sources))
-    return json.loads(json.dumps(dataclasses.asdict(config)))
+    settings = json.loads(json.dumps(dataclasses.asdict(config)))
+    if (folder := config.checkpoint.dir) and not folder.startswith("gs://"):
+        settings["checkpoint"]["dir"] = str(Path(folder).expanduser().resolve())
+    return settings
 
 
 def _described(source: Any) -> Any:
@@ -71,27 +73,36 @@ def write_config(workdir: Path, config: Config) -> None:
     scratch.replace(workdir / "config.json")
 
 
-def identity(config: Config, plan: Plan) -> dict[str, Any]:
-    """What a checkpoint records about its run."""
+def identity(config: Config, plan: Plan, workdir: Path, reference: str | None) -> dict[str, Any]:
+    """What a checkpoint records about its run. `reference` is the KL reference's checksum."""
     is_local = Path(config.model.name).expanduser().is_dir()
     return {
         "config": _settings(config),
         "prompts_sha256": plan.train.sha256,
         "model": str(plan.folder.resolve()) if is_local else config.model.name,
+        "answers_sha256": [part.store.report.answers_sha256 for part in plan.train.parts],
+        "workdir": str(workdir.resolve()),
+        "reference": reference,
         "architecture": json.loads(json.dumps(dataclasses.asdict(plan.architecture))),
         "chat_template": plan.chat_template,
     }
 
 
-def check_checkpoint_dir(workdir: Path, config: Config) -> None:
-    """A run that looked for its checkpoints elsewhere would start again, over its own records."""
-    if not ((workdir / "metrics.jsonl").exists() and (workdir / "config.json").exists()):
+def check_checkpoints(workdir: Path, config: Config, steps: Sequence[int]) -> None:
+    """Without its checkpoints, a run would go back, over its own records and its export."""
+    if not (workdir / "config.json").exists():
         return
     before = read_json(workdir / "config.json").get("checkpoint", {}).get("dir", "")
-    if before != config.checkpoint.dir:
+    now, saved = _settings(config)["checkpoint"]["dir"], saved_steps(workdir)
+    if before != now and max(steps, default=0) < max(saved, default=0):
         raise InputError(
-            f"checkpoint.dir was {before!r} and is now {config.checkpoint.dir!r}, which has no "
-            f"checkpoint of the run in {workdir}. Copy them there, or choose a new --workdir"
+            f"checkpoint.dir was {before!r} and is now {now!r}, which lacks this run's checkpoint "
+            f"of step {saved[-1]}. Copy it there, or choose a new --workdir"
+        )
+    if not steps and (len(saved) > 1 or (workdir / "export").exists()):
+        raise InputError(
+            f"the checkpoints of the run in {workdir} are gone, and starting again would overwrite "
+            "its records and its export. Choose a new --workdir"
         )
 
 
@@ -107,8 +118,14 @@ def _differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str
 def check_resume(saved: dict[str, Any], current: dict[str, Any], workdir: Path) -> None:
     """Refuses to continue a different run."""
     changes = _differences(saved["config"], current["config"])
-    fixed = _FIXED_KEYS + ("rollout.group_size",) * bool(saved["stream"].get("buffer"))
-    refused = [changes[path] for path in fixed if path in changes]
+    fixed = {
+        "seed": True,
+        "model.name": saved["model"] != current["model"],
+        "rollout.group_size": saved["stream"].get("buffer"),
+    }
+    refused = [changes[path] for path, matters in fixed.items() if matters and path in changes]
+    if len({saved.get("reference"), current["reference"]} - {None}) > 1:
+        refused += ["the weights of model.name, which are the KL term's reference, differ"]
     model = _differences(saved.get("architecture", {}), current["architecture"])
     refused += [f"the model's {change}" for change in model.values()]
     if saved["prompts_sha256"] != current["prompts_sha256"]:
@@ -125,4 +142,8 @@ def report_changes(saved: dict[str, Any], current: dict[str, Any]) -> bool:
     changes = _differences(saved["config"], current["config"])
     for change in changes.values():
         log.info("changed since the checkpoint: %s", change)
+    if saved.get("answers_sha256", current["answers_sha256"]) != current["answers_sha256"]:
+        log.warning("the training prompts are those of the checkpoint, but their answers are not")
+    if saved.get("workdir", current["workdir"]) != current["workdir"]:
+        log.warning("this continues from a checkpoint that the run in %s wrote", saved["workdir"])
     return any(f"rollout.{key}" in changes for key in _SAMPLING_KEYS)

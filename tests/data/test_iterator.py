@@ -87,7 +87,7 @@ def test_any_interleaving_of_draw_exclude_save_and_restore(seed):
         assert play(ranks, script[at]) == expected[at]
         at += 1
 
-    steps = [step for step in expected if step[0] is not None]
+    steps = [step for step, row in zip(expected, script, strict=True) if row is None]
     assert all(len({isinstance(batch, str) for batch in step}) == 1 for step in steps)
     draws = [d for step in steps for b in step if not isinstance(b, str) for d in b.draws]
     assert len({draw.group_id for draw in draws}) == len(draws)

@@ -71,6 +71,17 @@ def test_hangs_crashes_and_exceptions_are_counted_and_survived(scorer_of, caplog
         scorer.score(PROBLEM, responses("0"))
 
 
+def test_a_reward_can_end_its_own_children(scorer_of):
+    scorer = scorer_of("""
+        import multiprocessing, time
+        def f(**_):
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(99,))
+            child.start(), child.join(0.2), child.terminate(), child.join()
+            return [child.exitcode]
+    """)
+    assert scorer.score(PROBLEM, responses("a")).rewards == [-15]
+
+
 def test_a_result_of_the_wrong_form_stops_the_run(scorer_of):
     scorer = scorer_of("""
         RESULTS = [1.0, [1.0], ["1", "0"], [float("inf"), 0], {0: 1, 1: 1}, None]
