@@ -10,7 +10,7 @@ import threading
 
 import pytest
 
-from jgrpo import export, interrupts
+from jgrpo import export, interrupts, runtime
 from jgrpo.errors import InputError
 from jgrpo.rollout.collector import Collector
 from jgrpo.training import workdir
@@ -216,12 +216,12 @@ def test_another_model_under_the_same_name_is_refused(train, tiny_folder, tmp_pa
         train(tmp_path / "run", "num_steps=2", f"model.name={model}")
 
 
-def test_other_sampling_settings_keep_the_prompts_in_flight(train, tmp_path):
+def test_other_sampling_settings_and_another_mesh_keep_the_prompts_in_flight(train, tmp_path):
     settings = *MODES["in flight"], "rollout.slots=48"
     train(tmp_path, *settings, "num_steps=2")
     with pytest.raises(InputError, match=r"rollout\.group_size was 8"):
         train(tmp_path, *settings, "num_steps=4", "rollout.group_size=4")
-    metrics = train(tmp_path, "num_steps=5", "rollout.max_new_tokens=2")
+    metrics = train(tmp_path, "num_steps=5", "rollout.max_new_tokens=2", mesh=runtime.make_mesh(2))
     assert metrics[3]["groups/expired"] > 0
     assert max(line["response/max_length"] for line in metrics[3:]) == 2
     assert [trace["rollout_id"] for trace in outcome(tmp_path)[1]] == list(range(5 * 32))

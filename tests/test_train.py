@@ -186,10 +186,26 @@ def test_it_learns_from_stale_responses_too(train, tmp_path, inflight):
     assert [trace["rollout_id"] for trace in traces] == list(range(25 * 32))
 
 
-def test_a_run_ends_well_once_every_prompt_is_solved(train, tmp_path, caplog):
+def test_the_streams_switches(train, tmp_path):
+    ahead = "num_steps=3", "stream.async_steps=2", "rollout.slots=48", "data.eval="
+    corrected = train(tmp_path / "a", *ahead)[1]
+    plain = train(tmp_path / "b", *ahead, "loss.importance_cap=0")[1]
+    assert corrected["staleness/max"] == plain["staleness/max"] == 1
+    assert corrected["loss"] != pytest.approx(plain["loss"], rel=1e-3)
+
+    strict = "stream.max_staleness=0", "stream.mask_truncated_completions"
+    metrics = train(tmp_path / "c", *ahead, *strict)
+    assert (metrics[1]["staleness/max"], metrics[1]["groups/expired"] > 0) == (0, True)
+    trained = [t for t in outcome(tmp_path / "c")[1] if t["outcome"] == "trained"]
+    tokens = sum(len(t["response_tokens"]) for t in trained if t["finish_reason"] == "stop")
+    assert sum(line["tokens/trained"] for line in metrics) == tokens > 0
+
+
+def test_a_run_ends_well_once_every_prompt_is_solved(train, files, tmp_path, caplog):
     caplog.set_level(logging.INFO, "jgrpo")
-    metrics = train(tmp_path, "num_steps=500", "stream.no_resampling_pass_rate=0.9")
-    assert "all 10 rows have been excluded" in caplog.text
+    oversampled = f"data.train={files}/train.jsonl:fraction=2"
+    metrics = train(tmp_path, "num_steps=500", "stream.no_resampling_pass_rate=0.9", oversampled)
+    assert "all 20 rows have been excluded" in caplog.text
     assert (metrics[-1]["step"] < 100, metrics[-1]["eval/accuracy"]) == (True, 1)
     assert sum(line.get("groups/excluded", 0) for line in metrics) == 10
     assert (tmp_path / "export").exists()
@@ -204,6 +220,10 @@ def test_evaluation_has_its_own_settings_and_leaves_training_alone(train, tmp_pa
     assert outcome(tmp_path / "without")[1:] == outcome(tmp_path / "shuffled")[1:]
     assert [line["eval/reward"] for line in plain] != [line["eval/reward"] for line in shuffled]
     assert all(0 < line["eval/reward"] < 1 and line["eval/mean_length"] <= 3 for line in plain)
+    (greedy,) = train(tmp_path / "greedy", "num_steps=0")
+    for cut in ("eval.top_k=1", "eval.top_p=1e-6"):
+        (line,) = train(tmp_path / cut, "num_steps=0", "eval.temperature=1", cut)
+        assert line["eval/mean_length"] == greedy["eval/mean_length"]
 
 
 @pytest.mark.parametrize(

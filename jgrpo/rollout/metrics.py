@@ -29,6 +29,7 @@ def step_metrics(
     for name, own in by_source(groups).items():
         metrics |= {
             f"source/{name}/prompts": len(own),
+            f"source/{name}/buffer/groups": len(collector.buffer.select(task=name)),
             f"source/{name}/reward/mean": _rewards(own)["reward/mean"],
             f"source/{name}/response/mean_length": _lengths(own)["response/mean_length"],
         }

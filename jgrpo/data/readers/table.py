@@ -81,11 +81,10 @@ def _find_header(lines: list[str], delimiters: str, known: Collection[str]) -> t
     found = {place: len(set(row).intersection(known)) for place, row in tried.items()}
     if any(found.values()):
         return max(found, key=lambda place: (found[place], -place[0], len(tried[place])))
-    # Or else it is the first line with several cells, if the next one has several too.
-    wide = [
-        (i, d) for (i, d), row in tried.items() if len(row) > 1 < len(tried.get((i + 1, d), []))
-    ]
-    first = next((i for i, _ in wide or (place for place, row in tried.items() if row)), 0)
+    # Or else it is the first of two lines with several cells, or the first that is not blank.
+    wide = {place for place, row in tried.items() if len(row) > 1}
+    pairs = [i for i, d in wide if (i + 1, d) in wide]
+    first = min(pairs or [i for (i, _), row in tried.items() if row], default=0)
     return first, max(delimiters, key=lambda d: len(tried[first, d]))
 
 
