@@ -19,7 +19,7 @@ from jgrpo.config.validation import validate
 from jgrpo.data.checks import Checker
 from jgrpo.data.formats import Formats
 from jgrpo.data.mixture import Mixture, Part, take
-from jgrpo.data.prepare import prepare
+from jgrpo.data.prepare import Pipeline
 from jgrpo.data.prompts import Encoder, style_of
 from jgrpo.data.readers.dispatch import open_source
 from jgrpo.data.readers.files import file_hash
@@ -125,15 +125,14 @@ class Loader:
         reader = open_source(source, role, formats.known, held_out)
 
         def entries(report: Report) -> Iterator[list[Entry]]:
-            return prepare(
-                reader.rows(report),
+            return Pipeline(
                 source,
                 report,
                 transforms=Transforms(config.transform),
                 formats=formats,
                 checker=Checker(source.verifier, verifier, report) if verifier else None,
                 encoder=Encoder(self.tokenizer, self.style, report),
-            )
+            ).run(reader.rows(report))
 
         own = dataclasses.replace(source, location=None, amount=1)
         path = self._cache_path(reader.identity, own, columns) if config.cache else None

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -20,67 +21,60 @@ from jgrpo.errors import InputError
 _CHUNK_ROWS, _CHUNK_SIZE = 1024, 4 * 2**20  # A chunk ends at either, which bounds the memory.
 
 
-def prepare(
-    rows: Iterable[Row],
-    source: Source,
-    report: Report,
-    *,
-    transforms: Transforms,
-    formats: Formats,
-    checker: Checker | None,
-    encoder: Encoder,
-) -> Iterator[list[Entry]]:
-    """The rows that are kept, in chunks. `report` accounts for all the others."""
-    digest, answers = hashlib.sha256(), hashlib.sha256()
-    with tqdm(rows, source.name, unit=" rows", leave=False, delay=2, disable=None) as shown:
-        for chunk in _chunks(shown, source, report, transforms, formats, checker):
-            entries = _encode(chunk, encoder)
-            for _, problem, tokens in entries:
-                digest.update(np.array([len(tokens), *tokens], "<i4").tobytes())
-                answers.update(f"{problem.answer!a}\n".encode())
-                report.top_token = max(report.top_token, (max(tokens), problem.origin))
-                report.columns |= dict.fromkeys(problem.columns)
-            yield entries
-    report.tokens_sha256, report.answers_sha256 = digest.hexdigest(), answers.hexdigest()
-    if checker:
-        checker.finish()
+class Pipeline(NamedTuple):
+    source: Source
+    report: Report  # Accounts for every row.
+    transforms: Transforms
+    formats: Formats
+    checker: Checker | None
+    encoder: Encoder
 
+    def run(self, rows: Iterable[Row]) -> Iterator[list[Entry]]:
+        """The rows that are kept, in chunks."""
+        report, prompts, answers = self.report, hashlib.sha256(), hashlib.sha256()
+        with tqdm(rows, self.source.name, unit=" rows", leave=False, delay=2, disable=None) as bar:
+            for entries in map(self._encode, self._chunks(bar)):
+                for _, problem, tokens in entries:
+                    prompts.update(np.array([len(tokens), *tokens], "<i4").tobytes())
+                    answers.update(f"{problem.answer!a}\n".encode())
+                    report.top_token = max(report.top_token, (max(tokens), problem.origin))
+                    report.columns |= dict.fromkeys(problem.columns)
+                yield entries
+        report.tokens_sha256, report.answers_sha256 = prompts.hexdigest(), answers.hexdigest()
+        if self.checker:
+            self.checker.finish()
 
-def _chunks(
-    rows: Iterable[Row],
-    source: Source,
-    report: Report,
-    transforms: Transforms,
-    formats: Formats,
-    checker: Checker | None,
-) -> Iterator[list[tuple[int, Problem]]]:
-    chunk, size = [], 0
-    for row in rows:
-        report.read += 1
-        try:
-            size += check_values(row.values)
-            if (values := transforms.apply(row, report)) is None:
-                continue
-            if values is not row.values:
-                size += check_values(values)
-            fields = formats.read(values)
-            checks = checker.checks(fields, row) if checker else ()
-        except InputError as error:
-            raise InputError(f"{row.origin}: {error}") from error
-        report.formats.add("reasoning-gym" if row.task else fields.format, row.origin)
-        name = fields.data_source or source.name
-        if row.task and source.location == "composite":
-            name = f"{source.name}/{row.task.name}"
-        problem = Problem(fields.prompt, fields.columns, row.origin, name, fields.answer, checks)
-        # A task is held out by its question as generated, whatever a transform makes of it.
-        chunk.append((key_of(row.values["question"] if row.task else fields.prompt), problem))
-        if len(chunk) == _CHUNK_ROWS or size >= _CHUNK_SIZE:
+    def _chunks(self, rows: Iterable[Row]) -> Iterator[list[tuple[int, Problem]]]:
+        chunk, size = [], 0
+        for row in rows:
+            self.report.read += 1
+            try:
+                size += check_values(row.values)
+                if (values := self.transforms.apply(row, self.report)) is None:
+                    continue
+                if values is not row.values:
+                    size += check_values(values)
+                chunk.append(self._recognise(row, values))
+            except InputError as error:
+                raise InputError(f"{row.origin}: {error}") from error
+            if len(chunk) == _CHUNK_ROWS or size >= _CHUNK_SIZE:
+                yield chunk
+                chunk, size = [], 0
+        if chunk:
             yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
 
+    def _recognise(self, row: Row, values: dict[str, Any]) -> tuple[int, Problem]:
+        """The key and the problem of a row whose transformed values these are."""
+        fields = self.formats.read(values)
+        checks = self.checker.checks(fields, row) if self.checker else ()
+        self.report.formats.add("reasoning-gym" if row.task else fields.format, row.origin)
+        name = fields.data_source or self.source.name
+        if row.task and self.source.location == "composite":
+            name = f"{self.source.name}/{row.task.name}"
+        # A task is held out by its question as generated, whatever a transform makes of it.
+        key = key_of(row.values["question"] if row.task else fields.prompt)
+        return key, Problem(fields.prompt, fields.columns, row.origin, name, fields.answer, checks)
 
-def _encode(chunk: Sequence[tuple[int, Problem]], encoder: Encoder) -> list[Entry]:
-    encoded = encoder.encode([problem for _, problem in chunk])
-    return [Entry(*pair, tokens) for pair, tokens in zip(chunk, encoded, strict=True) if tokens]
+    def _encode(self, chunk: Sequence[tuple[int, Problem]]) -> list[Entry]:
+        encoded = self.encoder.encode([problem for _, problem in chunk])
+        return [Entry(*pair, tokens) for pair, tokens in zip(chunk, encoded, strict=True) if tokens]
