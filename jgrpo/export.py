@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jgrpo.errors import InputError, exit_on_error
-from jgrpo.userfiles import read_json
 
 
 def _export(workdir: Path, step: int | None, output: Path | None, dtype: str) -> None:
@@ -20,9 +19,9 @@ def _export(workdir: Path, step: int | None, output: Path | None, dtype: str) ->
     from jgrpo.models.tokenizer import Tokenizer
     from jgrpo.models.weights import export_model, param_shapes
     from jgrpo.training.checkpoints import Checkpoints, checkpoint_folder
+    from jgrpo.training.workdir import recorded_checkpoint_dir
 
-    settings = read_json(workdir / "config.json") if (workdir / "config.json").exists() else {}
-    folder = checkpoint_folder(workdir, settings.get("checkpoint", {}).get("dir", ""))
+    folder = checkpoint_folder(workdir, recorded_checkpoint_dir(workdir))
     with contextlib.closing(Checkpoints(folder)) as checkpoints:
         steps = checkpoints.steps()
         if not steps:

@@ -6,7 +6,7 @@ from typing import Any
 from jgrpo.data.formats import Fields
 from jgrpo.data.messages import parse_cell
 from jgrpo.data.problem import Check, Row
-from jgrpo.data.report import Report
+from jgrpo.data.report import Report, Tally
 from jgrpo.errors import InputError
 from jgrpo.rewards.verifiers import VERIFIERS, as_number, verify
 
@@ -21,7 +21,7 @@ class Checker:
     def __init__(self, forced: str, default: str, report: Report) -> None:
         self._forced, self._default, self._report = forced, default, report
         self._tasks: set[str] = set()
-        self._text_answers: list[str] = []  # Where `auto` found no number.
+        self._text_answers = Tally()  # Where `auto` found no number.
         self._has_numbers = False
 
     def checks(self, fields: Fields, row: Row) -> tuple[Check, ...]:
@@ -40,8 +40,9 @@ class Checker:
 
     def finish(self) -> None:
         """A few words among numbers are often placeholders or typing slips."""
-        for origin in self._text_answers if self._has_numbers else []:
-            self._report.notes.add("answers that are text among numbers", origin)
+        if self._has_numbers:
+            self._report.notes.counts.update(self._text_answers.counts)
+            self._report.notes.first |= self._text_answers.first
 
     def _pairs(self, fields: Fields) -> list[tuple[str, Any]]:
         names, answer = fields.verifiers, fields.answer
@@ -86,7 +87,7 @@ class Checker:
             name, self._has_numbers = "gsm8k", True
         elif name == "auto":
             name = "exact_match"
-            self._text_answers.append(row.origin)
+            self._text_answers.add("answers that are text among numbers", row.origin)
         verify(name, "", truth)
         if name == "exact_match" and len(str(truth)) > _LONGEST_LIKELY_ANSWER:
             self._report.notes.add("long answers that a response must match exactly", row.origin)

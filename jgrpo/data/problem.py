@@ -5,6 +5,7 @@ import hashlib
 from typing import Any, NamedTuple
 
 Prompt = str | list[dict[str, Any]]
+SYSTEM_ROLES = ("system", "developer")
 
 
 class GymTask(NamedTuple):
@@ -41,6 +42,6 @@ class Problem:
 def key_of(prompt: Prompt) -> int:
     """64 bits that are equal for the same question, as text or as a chat, however it is spaced."""
     if not isinstance(prompt, str):
-        prompt = " ".join(m["content"] for m in prompt if m["role"] not in ("system", "developer"))
+        prompt = " ".join(m["content"] for m in prompt if m["role"] not in SYSTEM_ROLES)
     digest = hashlib.blake2b(" ".join(prompt.split()).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jgrpo.config.schema import DataConfig
 from jgrpo.data.options import literal, split_options
-from jgrpo.data.problem import Problem, Prompt
+from jgrpo.data.problem import SYSTEM_ROLES, Problem, Prompt
 from jgrpo.data.readers.text import read_lines
 from jgrpo.data.report import Report
 from jgrpo.errors import InputError
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 Messages = list[dict[str, Any]]
 
 _PLAIN = "none"
-_SYSTEM_ROLES = ("system", "developer")
 _LONGEST_TOKEN = 256  # Characters. Beyond so many for each token, a text need not be tokenised.
 
 
@@ -109,7 +108,7 @@ class Encoder:
         messages = _as_messages(prompt)
         if not style.system_prompt:
             return messages
-        if messages[0]["role"] in _SYSTEM_ROLES:
+        if messages[0]["role"] in SYSTEM_ROLES:
             if not style.replace_system_prompt:
                 kept = "rows that keep their own system message (see data.replace_system_prompt)"
                 self._report.notes.add(kept, problem.origin)
@@ -171,7 +170,7 @@ class Encoder:
 
     def _truncate(self, messages: Messages, tools: Any) -> list[int] | None:
         """Cuts the text of the longest turn. The template and the system prompt stay whole."""
-        turns = [i for i, message in enumerate(messages) if message["role"] not in _SYSTEM_ROLES]
+        turns = [i for i, message in enumerate(messages) if message["role"] not in SYSTEM_ROLES]
         turn = max(turns, key=lambda i: len(messages[i]["content"]))
         text, start = messages[turn]["content"], f"{self._style.system_prompt}\n\n"
         start = start if text.startswith(start) else ""

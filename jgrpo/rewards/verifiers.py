@@ -52,11 +52,13 @@ def as_number(answer: Any) -> Fraction | None:
 def last_boxed(text: str) -> str | None:
     """What the last `\\boxed{...}` holds."""
     _, found, rest = text.replace("\\fbox", "\\boxed").rpartition("\\boxed")
+    if not found:
+        return None
     if not (rest := rest.lstrip()).startswith("{"):  # As in `$\boxed 2$`.
-        return rest.partition("$")[0].strip() if found and "$" in rest else None
+        return rest.partition("$")[0].strip() if "$" in rest else None
     rest = rest[1:]
     depth = 1
-    for brace in re.finditer(r"\\.|[{}]", rest if found else ""):
+    for brace in re.finditer(r"\\.|[{}]", rest):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if not depth:
             return rest[: brace.start()].strip()

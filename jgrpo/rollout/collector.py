@@ -29,11 +29,8 @@ class Collector:
     ) -> None:
         self.buffer, self.scorer = ReplayBuffer(), scorer
         self.seconds: dict[str, float] = collections.defaultdict(float)  # In this step.
-        self._sampler, self._max_staleness, self._inflight = (
-            sampler,
-            max_staleness,
-            inflight_updates,
-        )
+        self._sampler = sampler
+        self._max_staleness, self._inflight = max_staleness, inflight_updates
         self._version = self._failures = 0
         self._scores: dict[int, concurrent.futures.Future[ScoredGroup]] = {}
         self._futile: collections.Counter[int] = collections.Counter()  # Tries that added nothing.

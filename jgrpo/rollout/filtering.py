@@ -12,9 +12,10 @@ from jgrpo.data.packing import Sample
 from jgrpo.ops.advantages import group_advantages
 from jgrpo.rollout.scoring import ScoredGroup
 
-# Between these two are the reasons for filtering a group: equal rewards of 0, of the maximum or of
-# something else; or nothing to learn once its truncated responses are masked.
-Outcome = Literal["trained", "zero", "solved", "other", "truncated", "failed"]
+# Equal rewards of 0, of the maximum or of something else; or nothing to learn once the group's
+# truncated responses are masked.
+FilterReason = Literal["zero", "solved", "other", "truncated"]
+Outcome = Literal["trained", FilterReason, "failed"]
 
 _advantages = jax.jit(group_advantages, static_argnames="kind")
 

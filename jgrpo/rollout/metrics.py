@@ -10,7 +10,7 @@ import numpy as np
 
 from jgrpo.rollout.buffer import Status
 from jgrpo.rollout.collector import Collector
-from jgrpo.rollout.filtering import Outcome, Verdict
+from jgrpo.rollout.filtering import FilterReason, Verdict
 from jgrpo.rollout.scoring import ScoredGroup, by_source, count_failures
 
 Metrics = dict[str, Any]  # Numbers, and under `hist/`, histograms.
@@ -95,7 +95,7 @@ def _lengths(groups: Sequence[ScoredGroup]) -> Metrics:
 
 def _training(verdicts: Sequence[Verdict], size: int) -> Metrics:
     outcomes = collections.Counter(verdict.outcome for verdict in verdicts)
-    reasons = typing.get_args(Outcome)[1:-1]
+    reasons = typing.get_args(FilterReason)
     advantages = [sample.advantage for verdict in verdicts for sample in verdict.samples]
     rewards = [r for verdict in verdicts if verdict.samples for r in verdict.scored.known_rewards]
     group_size = max((len(verdict.advantages) for verdict in verdicts), default=1)

@@ -88,11 +88,17 @@ def identity(config: Config, plan: Plan, workdir: Path, reference: str | None) -
     }
 
 
+def recorded_checkpoint_dir(workdir: Path) -> str:
+    """`checkpoint.dir`, as the workdir's latest run had it."""
+    path = workdir / "config.json"
+    return read_json(path).get("checkpoint", {}).get("dir", "") if path.exists() else ""
+
+
 def check_checkpoints(workdir: Path, config: Config, steps: Sequence[int]) -> None:
     """Without its checkpoints, a run would go back, over its own records and its export."""
     if not (workdir / "config.json").exists():
         return
-    before = read_json(workdir / "config.json").get("checkpoint", {}).get("dir", "")
+    before = recorded_checkpoint_dir(workdir)
     now, saved = _settings(config)["checkpoint"]["dir"], saved_steps(workdir)
     if before != now and max(steps, default=0) < max(saved, default=0):
         raise InputError(

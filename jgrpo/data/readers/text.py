@@ -80,20 +80,18 @@ class _Guess:
     """UTF-8 or Windows-1252: the first line beyond ASCII decides, and the rest must agree."""
 
     def __init__(self, report: Report) -> None:
-        self._report, self._is_utf8 = report, True
-        self._is_decided = False
+        self._report = report
+        self._is_utf8: bool | None = None
 
     def decode(self, line: str, origin: str) -> str:
         is_utf8 = not _UNDECODED.search(line)
-        if (self._is_decided and is_utf8 != self._is_utf8) or (
-            not is_utf8 and _DECODED.search(line)
-        ):
+        if self._is_utf8 not in (None, is_utf8) or (not is_utf8 and _DECODED.search(line)):
             raise InputError(
                 "the file is partly UTF-8 and partly not; save it as UTF-8, or add :encoding=NAME"
             )
-        if not (is_utf8 or self._is_decided):
+        if not is_utf8 and self._is_utf8 is None:
             self._report.notes.add("files that are not UTF-8, read as Windows-1252", origin)
-        self._is_decided, self._is_utf8 = True, is_utf8
+        self._is_utf8 = is_utf8
         if is_utf8:
             return line
         with contextlib.suppress(UnicodeDecodeError):
