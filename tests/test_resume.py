@@ -189,6 +189,7 @@ def test_a_finished_run_stays_or_goes_on_but_is_not_mixed_with_another(train, fi
         ("seed=1", "seed was 0 and is now 1"),
         ("data.system_prompt=abc", "prompts differ; data.system_prompt was"),
         ("num_steps=19", "step 20 is beyond"),
+        ("optimizer.warmup_steps=21", "exceeds the run's 20 steps"),
         (f"checkpoint.dir={copy}/elsewhere", "lacks this run's checkpoint of step 20"),
         (f"checkpoint.dir={copy}/export", "a folder of its own"),
     ]:

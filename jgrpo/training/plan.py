@@ -97,7 +97,8 @@ def last_step(config: Config, problems: int, done: int, drawn: int) -> int:
 def check_length(config: Config, last: int, done: int) -> None:
     if last < done:
         raise InputError(f"the checkpoint of step {done} is beyond num_steps or num_epochs")
-    if config.optimizer.warmup_steps > last > 0 and not done:
+    may_have_shrunk = done and epochs_of(config)  # See `last_step`.
+    if config.optimizer.warmup_steps > last > 0 and not may_have_shrunk:
         raise InputError(f"optimizer.warmup_steps exceeds the run's {last} steps")
 
 
