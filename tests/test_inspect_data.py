@@ -34,7 +34,7 @@ def test_it_shows_what_becomes_of_the_rows(inspect, tmp_path):
         "  note     lines above the header, skipped: 1 (first: a.csv, line 1)\n"
         "  note     answers that are text among numbers: 1 (first: a.csv, line 6)\n"
         "  reward   gsm8k: 2\n"
-        "  reward   exact_match: 1\n"
+        "  reward   short_answer: 1\n"
         "  columns  answer\n"
         "  tokens   min 7, median 9, 90% 9, 99% 9, max 9\n"
         "\n"

@@ -1,6 +1,7 @@
 """Which verifiers score a row, and whether its answer suits them."""
 
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jgrpo.config.schema import RewardConfig
@@ -9,12 +10,12 @@ from jgrpo.data.problem import Check, Row
 from jgrpo.data.report import Report, Tally
 from jgrpo.errors import InputError
 from jgrpo.rewards.verifiers import table
-from jgrpo.rewards.verifiers.answers import parse_cell
+from jgrpo.rewards.verifiers.answers import alternatives, parse_cell
 from jgrpo.rewards.verifiers.numbers import as_number
 from jgrpo.rewards.verifiers.table import VERIFIERS
+from jgrpo.rewards.verifiers.values import choose_verifier
 
-_CODE = re.compile(r"\s*0\d")  # 007 is not the number 7, unless the user says so.
-_WRITTEN_LIST = re.compile(r"""\[\s*["']""")
+_VALUES = re.compile(r"-?[\d.]+(?:, *-?[\d.]+)+")
 _LONGEST_LIKELY_ANSWER = 200  # Characters.
 
 
@@ -95,10 +96,10 @@ class Checker:
     def _truth(self, name: str, fields: Fields, *, is_named: bool) -> Any:
         if name in VERIFIERS and VERIFIERS[name].takes_whole:
             return fields.whole_answer
-        answer = fields.answer
-        if is_named and isinstance(answer, str) and _WRITTEN_LIST.match(answer):
-            answer = parse_cell(answer)
-        return answer[0] if isinstance(answer, list) and len(answer) == 1 else answer
+        if isinstance(fields.answer, str) and not is_named:
+            return fields.answer
+        answers = alternatives(fields.answer)
+        return answers if len(answers) > 1 else answers[0]
 
     def _check(self, name: str, truth: Any, row: Row) -> Check:
         if name not in (*VERIFIERS, "auto"):
@@ -120,14 +121,28 @@ class Checker:
                 "there is no answer to verify against; add one, name its column in "
                 "data.answer_column, or set reward.function"
             )
-        if name == "auto" and as_number(truth) is not None and not _CODE.match(str(truth)):
-            name, self._has_numbers = "gsm8k", True
-        elif name == "auto":
-            name = "exact_match"
-            self._text_answers.add("answers that are text among numbers", row.origin)
+        if is_auto := name == "auto":
+            name = choose_verifier(truth)
         table.read(name, truth)
-        if name == "exact_match" and len(str(truth)) > _LONGEST_LIKELY_ANSWER:
-            self._report.notes.add("long answers that a response must match exactly", row.origin)
-        if name == "exact_match" and _WRITTEN_LIST.match(str(truth)):
-            self._report.notes.add("answers written as a list, compared as text", row.origin)
+        if is_auto:
+            self._has_numbers |= name == "gsm8k"
+            if name == "short_answer":
+                self._text_answers.add("answers that are text among numbers", row.origin)
+        for note in _doubts(name, truth):
+            self._report.notes.add(note, row.origin)
         return Check(name, truth)
+
+
+def _doubts(name: str, truth: Any) -> Iterator[str]:
+    """Ways in which a verifier may read this answer otherwise than the user means it."""
+    if name not in ("gsm8k", "math", "short_answer", "exact_match"):
+        return
+    answers = alternatives(truth)
+    if name == "exact_match" and isinstance(truth, str) and answers != [truth]:
+        yield "answers written as a list, compared as text"
+    elif len(answers) > 1:
+        yield "answers that are lists, of which any one entry is right"
+    elif name == "math" and _VALUES.fullmatch(str(truth)) and as_number(truth) is None:
+        yield "answers with several numbers, right in any order unless the verifier is exact_match"
+    elif len(str(truth)) > _LONGEST_LIKELY_ANSWER:
+        yield "long answers that a response must match as a whole"

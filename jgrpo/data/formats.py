@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from jgrpo.data.messages import read_prompt
 from jgrpo.data.problem import Prompt
 from jgrpo.errors import InputError
-from jgrpo.rewards.verifiers.answers import last_boxed, parse_cell
+from jgrpo.rewards.verifiers.answers import parse_cell
+from jgrpo.rewards.verifiers.statements import last_boxed
 
 # In the order of choice.
 _PROMPTS = ("prompt", "question", "problem", "messages")
@@ -147,7 +148,7 @@ def _final_answer(answer: Any, column: str) -> tuple[Any, str]:
     if not column.endswith("ground_truth") and (marked := _FINAL_LINE.search(answer.rstrip())):
         return marked[1], ""
     if boxed := last_boxed(answer):
-        return boxed, "answers with several boxes, of which the last counts" * (
+        return boxed, "answers with several boxes, of which the last or a final list counts" * (
             answer.count("\\boxed") > 1
         )
     is_prose = column == "solution" and len(answer.split()) > 3

@@ -12,6 +12,8 @@ from jgrpo.errors import RunError
 from jgrpo.rewards.scores import Attempt, Failure, Score
 from jgrpo.rewards.services import Services
 from jgrpo.rewards.verifiers import table
+from jgrpo.rewards.verifiers.answers import without_stop
+from jgrpo.rewards.verifiers.values import choose_verifier
 
 
 def verify(
@@ -26,6 +28,7 @@ def verify(
     """Scores one response from 0 to 1. Only a rubric's flaws can take it below that.
 
     Args:
+      name: A verifier's, or `auto` for the one that a run would choose for this answer.
       prompt: The question, for a judge.
       num_tokens: The response's length, for the verifiers of lengths.
       config: Keys of a run, such as `{"code.max_execution_time": 5}`.
@@ -37,6 +40,8 @@ def verify(
     settings = freeze(Config, to_config_dict(Config, flatten(config))) if config else None
     if settings:
         validate_services(settings)
+    response = without_stop(response, settings.rollout.stop if settings else ())
+    name = choose_verifier(ground_truth) if name == "auto" else name
     verifier = table.named(name := table.contained(name, ground_truth))
 
     async def ask(ask: table.Ask, expected: Any) -> list[Score]:

@@ -20,7 +20,7 @@ from jgrpo.rewards.functions import prepare_worker, run_function
 from jgrpo.rewards.scores import Attempt, RewardError, Score, failure_of
 from jgrpo.rewards.services import Services
 from jgrpo.rewards.verifiers import table
-from jgrpo.rewards.verifiers.answers import has_r1_format
+from jgrpo.rewards.verifiers.answers import has_r1_format, without_stop
 from jgrpo.rewards.worker import Pool
 from jgrpo.rollout.engine import Response
 from jgrpo.rollout.scored import ScoredGroup
@@ -60,6 +60,7 @@ class Scorer:
         evolves: bool = False,
     ) -> None:
         self._config, self._functions = config.reward, config.reward.functions
+        self._stop = config.rollout.stop
         self._names = sorted(table.names_in(verifiers))
         self.name = ", ".join([*verifiers, *map(str, self._functions)]) or "its format and ending"
         self._services = Services(config)
@@ -91,7 +92,10 @@ class Scorer:
 
     def submit(self, problem: Problem, responses: Sequence[Response]) -> Pending:
         """An error that ends the run interrupts it at once."""
-        attempts = [Attempt(r.answer, len(r.tokens), problem.question) for r in responses]
+        attempts = [
+            Attempt(without_stop(r.answer, self._stop), len(r.tokens), problem.question)
+            for r in responses
+        ]
         parts = [self._verify(*check, attempts) for check in problem.checks]
         parts += (self._call(function, problem, responses) for function in self._functions)
         labels = [truth for name, truth in problem.checks if name == "rubric" and self._evolution]

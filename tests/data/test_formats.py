@@ -7,6 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from jgrpo.errors import InputError
+from jgrpo.rewards import verify
 
 CHAT = [{"role": "user", "content": "1+2"}]
 REPLY = {"role": "assistant", "content": "It is 3"}
@@ -30,7 +31,7 @@ FORMATS = {
         ("columns", "1+2", THREE),
     ),
     "TRL text": ({"prompt": "1+2", "answer": "3"}, ("TRL", "1+2", THREE)),
-    "TRL chat": ({"prompt": CHAT, "solution": "three"}, ("TRL", CHAT, [("exact_match", "three")])),
+    "TRL chat": ({"prompt": CHAT, "solution": "three"}, ("TRL", CHAT, [("short_answer", "three")])),
     "verl": (
         {
             "prompt": CHAT,
@@ -42,7 +43,7 @@ FORMATS = {
     "GSM8K": ({"question": "1+2", "answer": "1+2=<<1+2=3>>3\n#### 3"}, ("GSM8K", "1+2", THREE)),
     "MATH": (
         {"problem": "1+2", "solution": r"Not \boxed{1}, but $\boxed{\frac{6}{2}}$."},
-        ("problem and solution", "1+2", [("exact_match", r"\frac{6}{2}")]),
+        ("problem and solution", "1+2", [("math", r"\frac{6}{2}")]),
     ),
 }
 
@@ -87,6 +88,9 @@ def test_rows_that_went_through_pandas_or_datasets(load, tmp_path):
     dataset.to_csv(tmp_path / "a.csv")
     (problem,) = problems = load("a.csv")
     assert problem.prompt == chat
+    assert verify(problem.checks[0].verifier, "3", problem.checks[0].ground_truth) == 1
+    assert problems.parts[0].store.report.warnings() == []
+    problems = load("a.csv", verifier="exact_match")
     assert "written as a list" in problems.parts[0].store.report.warnings()[0]
     dataset.to_pandas().to_json(tmp_path / "a.json")
     with pytest.raises(InputError, match="orient='records'"):
@@ -94,11 +98,40 @@ def test_rows_that_went_through_pandas_or_datasets(load, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("solution", "note"), [(r"\boxed{1}, \boxed{2}", "several boxes"), ("So it must be 2", "whole")]
+    ("solution", "note"),
+    [(r"\boxed{1}, so \boxed{2}", "several boxes"), ("So it must be 2", "whole")],
 )
 def test_a_doubtful_solution_is_reported(load, solution, note):
     problems = load([{"problem": "a", "solution": solution}])
     assert note in problems.parts[0].store.report.warnings()[0]
+
+
+HALVES = ["0.5", r"\frac{1}{2}"]
+
+
+@pytest.mark.parametrize("file", ["a.jsonl", "a.csv"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"answer": HALVES},
+        {"ground_truth": HALVES, "dataset": "MATH"},
+        {"ground_truth": HALVES, "dataset": ["math"]},
+        {"ground_truth": [HALVES], "dataset": ["math"]},
+    ],
+)
+def test_any_entry_of_a_list_is_right(load, write, tmp_path, row, file):
+    write("a.jsonl", [row := {"messages": CHAT} | row])
+    with (tmp_path / "a.csv").open("w") as table:
+        csv.writer(table).writerows([row.keys(), row.values()])
+    (problem,) = problems = load(file)
+    ((name, truth),) = problem.checks
+    assert [verify(name, rf"\boxed{{{text}}}", truth) for text in (*HALVES, "2")] == [1, 1, 0]
+    assert "any one entry is right" in problems.parts[0].store.report.warnings()[0]
+
+
+def test_numbers_that_are_right_in_any_order_are_reported(load):
+    (note,) = load([{"prompt": "Sort", "answer": "1, 2, 3"}]).parts[0].store.report.warnings()
+    assert "right in any order" in note
 
 
 def test_who_chooses_the_verifier(load, write):
@@ -113,7 +146,7 @@ def test_who_chooses_the_verifier(load, write):
     def chosen(source, **keys):
         return "".join(problem.checks[0].verifier[0] for problem in load(source, **keys))
 
-    assert chosen(name) == "gegg"
+    assert chosen(name) == "gsgg"
     assert chosen(name, verifier="exact_match") == "eegg"
     assert chosen(f"{name}:verifier=exact_match", verifier="gsm8k") == "eeee"
     assert chosen(name, verifier="gsm8k") == "gggg"

@@ -137,7 +137,7 @@ def test_scorers_that_execute_the_response_are_sandboxed(task):
         ("exact_match", " ", "needs text"),
         ("exact_match", float("nan"), "needs text"),
         ("reasoning_gym", "1", "gym: task"),
-        ("math", " ", "needs an expression"),
+        ("math", " ", "or an expression"),
         ("string_f1", [], "needs text"),
         ("max_length", "many", "needs a number of tokens"),
         ("max_length", 5, "needs num_tokens"),

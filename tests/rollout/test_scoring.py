@@ -195,3 +195,10 @@ def test_a_response_that_hangs_its_verifier_costs_only_its_own_reward(scorer_of)
         group = score(scorer, Problem("a", {}, "", checks=(check,)), responses(hanging, right))
         np.testing.assert_array_equal(group.rewards, [np.nan, 1])
         assert count_failures([group]) == {"errors": 0, "timeouts": 1, "unscored": 1}
+
+
+def test_a_verifier_does_not_see_the_stop_string():
+    config = freeze(Config, to_config_dict(Config, {"rollout.stop": "\n\nQ:"}))
+    problem = Problem("Q: Capital?", {}, "row 1", checks=(Check("exact_match", "Paris"),))
+    with contextlib.closing(Scorer(config, [], ["exact_match"])) as scorer:
+        assert score(scorer, problem, responses(" Paris\n\nQ:", " Rome\n\nQ:")).rewards == [1, 0]

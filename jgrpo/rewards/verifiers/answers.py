@@ -4,9 +4,26 @@ import ast
 import contextlib
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 _FORMAT = re.compile(r"</think>\s*<answer>")
+_QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
+_QUOTED_LIST = re.compile(rf"\[\s*(?:{_QUOTED}[\s,]*)+\]")
+
+
+def without_stop(response: str, stop: Sequence[str]) -> str:
+    """Up to its first stop string. That stays only if it closes a tag, a brace or a code block."""
+    if not (found := [(response.index(string), string) for string in stop if string in response]):
+        return response
+    index, string = min(found)
+    before, closer = response[:index], string.strip()
+    if closer == "```":
+        is_open = before.count(closer) % 2 == 1
+    else:
+        opener = "{" if closer.startswith("}") else closer.replace("</", "<", 1)
+        is_open = before.count(opener) > before.count("}" if opener == "{" else closer)
+    return before + string * is_open
 
 
 def after_thinking(response: str) -> str:
@@ -32,28 +49,6 @@ def has_r1_format(response: str) -> bool:
     return bool(match and "</answer>" in response[match.end() :])
 
 
-def without_dollars(text: str) -> str:
-    """`$x$` is `x`."""
-    match = re.fullmatch(r"(\$\$?)([^$]+)\1", text.strip())
-    return (match[2] if match else text).strip()
-
-
-def last_boxed(text: str) -> str | None:
-    """What the last `\\boxed{...}` holds."""
-    _, found, rest = text.replace("\\fbox", "\\boxed").rpartition("\\boxed")
-    if not found:
-        return None
-    if not (rest := rest.lstrip()).startswith("{"):  # As in `$\boxed 2$`.
-        return rest.partition("$")[0].strip() if "$" in rest else None
-    rest = rest[1:]
-    depth = 1
-    for brace in re.finditer(r"\\.|[{}]", rest):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if not depth:
-            return rest[: brace.start()].strip()
-    return None
-
-
 def parse_cell(text: Any) -> Any:
     """A list or a dict that a table holds as JSON or as Python prints it; otherwise the same."""
     if isinstance(text, str) and text.lstrip().startswith(("[", "{")):
@@ -63,3 +58,18 @@ def parse_cell(text: Any) -> Any:
             ):
                 return parse(text.strip())
     return text
+
+
+def alternatives(ground_truth: Any) -> list[Any]:
+    """The entries of a list, any of which is right; or the one answer.
+
+    A list in a table's cell needs quoted entries, since `[1, 4]` may be an interval; and
+    one that repeats an entry is a sequence, such as a puzzle's moves.
+    """
+    if isinstance(ground_truth, str) and _QUOTED_LIST.fullmatch(ground_truth.strip()):
+        # Entry by entry, because NumPy, and so `datasets`, prints a list without commas.
+        entries = parse_cell(f"[{', '.join(re.findall(_QUOTED, ground_truth))}]")
+        if isinstance(entries, list) and len(set(entries)) == len(entries):
+            ground_truth = entries
+    is_list = isinstance(ground_truth, list | tuple) and ground_truth
+    return list(ground_truth) if is_list else [ground_truth]

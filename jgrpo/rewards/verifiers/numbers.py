@@ -1,33 +1,119 @@
-"""Answers that are compared by their value: a last number, or any mathematical expression."""
+"""Plain numbers, with their currencies and units: in an answer, and in running text.
 
-import functools
-import logging
+They are most answers, and are read here in microseconds. All other mathematics is math-verify's.
+"""
+
 import re
-import threading
 from fractions import Fraction
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from jgrpo.errors import InputError
-from jgrpo.rewards.verifiers.answers import (
-    after_thinking,
-    final_answer,
-    last_boxed,
-    without_dollars,
-)
+from jgrpo.rewards.verifiers.markup import unstyled, without_delimiters, without_dollars
 
 # A minus right after a digit, a letter or a bracket is an operator or a hyphen, not a sign.
-_NUMBER = re.compile(
-    r"(?:(?<![\w)\]])(?P<sign>-)(?:\\?\$)?)?"
-    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)",
-    re.ASCII,
+_NUMBER = (
+    r"(?:(?<![\w)\]])(?P<sign>-)(?:\\?[$€£])?)?"
+    r"(?P<digits>(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?:[eE][+-]?\d{1,3}\b)?)"
 )
-_EXPONENT = re.compile(r"-?\d(\.\d{1,99})?[eE][+-]\d{1,3}", re.ASCII)  # A spreadsheet's.
 _MAX_DIGITS = 1000
-_MATH_SECONDS = 3
+_FACTORS = {"percent": Fraction(1, 100), "dozen": Fraction(12)} | {
+    word: Fraction(10**power)
+    for word, power in {"hundred": 2, "thousand": 3, "million": 6, "billion": 9}.items()
+}
+# Two answers with the same number differ if each names one of these units, and not the same.
+_UNITS = {
+    spelling: spellings.split()[0]
+    for spellings in (
+        *("second sec", "minute min", "hour hr", "day", "week", "month", "year yr"),
+        *("mm millimeter millimetre", "cm centimeter centimetre", "meter metre m"),
+        *("km kilometer kilometre", "inch inche", "foot feet ft", "yard yd", "mile", "mph"),
+        *("mg milligram", "gram g", "kg kilogram", "ounce oz", "pound lb", "ton"),
+        *("ml milliliter millilitre", "liter litre L", "gallon", "cent", "dollar"),
+        *("am", "pm", "north", "south", "east", "west"),
+    )
+    for spelling in spellings.split()
+}
+_UNIT = "|".join(name for name in _UNITS if len(name) > 1)  # A letter may be a variable.
+_SUFFIXES = rf"(?: ?(?P<factor>{'|'.join(_FACTORS)})\b)?(?: ?(?P<unit>{_UNIT})s?\b)?"
+_DEGREES = r" ?(?:\^ ?\{? ?\\circ ?\}?|°)"
+_PREFIX = r"(?:\([A-E]\) ?)?(?:\\approx ?|≈ ?)?(?:\\?[$€£¥₹] ?|\+)?"  # The AMC writes (C) 18.
+_ORDINAL = r"(?:\^\{)?(?:st|nd|rd|th)\}?"
+_QUANTITY = re.compile(rf"{_PREFIX}{_NUMBER}{_SUFFIXES}(?:{_DEGREES}[CF]?|{_ORDINAL})?", re.ASCII)
+
+# Words that go on with the mathematics, where others would name what was counted.
+_NOT_MATHS = r"(?![a-z ]*\b(?:or|sin|cos|tan|log|sqrt|plus|minus|over|squared|cubed|half|i|e)\b)"
+_POWER = r"(?:\^\{?-?\d\}?|[²³])?"
+_TRAILING_UNIT = re.compile(
+    rf"""(?:(?<=[\d}}%])|(?<=\\pi))(?:
+        (?:[ /]?\\(?:text|mbox|mathrm)[ ]?\{{{_NOT_MATHS}[^{{}}\d%]*\}}{_POWER}){{1,3}}  # In LaTeX.
+        | [ ]{_NOT_MATHS}(?:[a-z]{{3}}|(?:{_UNIT})\b)[a-z /]{{0,40}}{_POWER}  # In words.
+        | (?<=\d)(?:[ ]\([ A-Za-z]|\([A-Za-z]{{2}})[A-Za-z ./-]{{0,40}}\)  # As in 9 (apples).
+        | (?<=\d)[ ]?[\u4e00-\u9fff]{{1,3}}  # In Chinese.
+    )$""",
+    re.VERBOSE,
+)
+_SPACES = re.compile(r"(?:(?<!\\)\\(?:[;: ]|,(?!\d))|[~ \t\u00a0])+")
+_TIMES = r"(?:[*·\u00d7]|\\times|\\cdot)"
+_RESPELLINGS = {
+    r"\N{MINUS SIGN}|\N{EN DASH}(?=\d)": "-",
+    r"\\!|<<[^<>]*>>": "",  # LaTeX's negative space, and GSM8K's calls of a calculator.
+    r"(?<=\d)(?:\{,\}|(?:\\,|[\u2009\u202f])(?=\d{3}\b))": ",",
+    _SPACES.pattern: " ",
+    r"\\?%|per cent\b": "percent",
+    rf"(?<=\d) ?(?:{_TIMES}|x) ?10 ?\^ ?(?:\{{ ?([+-]?\d+) ?\}}|(-?\d+))": r"e\1\2",
+    r"(^|= |\bis )- (?=\d)": r"\1-",
+    r"(?<=[\d ])([ckm]?m|ft|in|[a-z]{4,}) ?(?:\^ ?\{? ?[23] ?\}?|[²³])": r"\1",  # As in cm^2.
+}
+
+_FRACTION = r"(?<![\w.])-?(?:\d+ ?(?=\\)|\d+ )?(?:\d+/\d+(?![.,]?\d)|\\[dt]?frac(?:\{\d+\}|\d){2})"
+_IN_TEXT = re.compile(rf"{_FRACTION}|{_NUMBER}{_SUFFIXES}", re.ASCII)
+_OPERATOR = rf"(?:[+÷]|\\div|{_TIMES})"
+_ARITHMETIC = re.compile(rf"-?[\d.,]+(?: ?(?:-|{_OPERATOR}) ?\(?-?[\d.,]+\)?)+")
+# What, on either side, makes a number part of a larger expression or one of several guesses.
+_BEFORE = re.compile(
+    rf"""(?: (?:[\^√{{±]|\w_|sqrt|\\(?:ln|log|sin|cos|tan|exp|pm|[lg]eq?|neq?))[ ]?\(?
+        | (?:[\d)}}π]|\\pi|\b[a-z])[ ]?(?:/|{_OPERATOR})[ ]?\(?
+        | (?:\d|\b\d*[a-z])[ ]-[ ] | (?:\d[ ](?:x|or|to)|\bnot|negative)[ ] | \d: | \(-?[\d.]+,[ ]?
+        | (?:(?<![\w<])[a-z]|\d)[ ]?[<>≤≥≠]=?[ ]?
+    )$""",
+    re.VERBOSE,
+)
+_AFTER = re.compile(
+    rf"""(?!{_DEGREES.replace(" ", "[ ]")})[ ]?(?:[\^π√²³=]|\\(?:pi|sqrt|[dt]?frac)|\+[ ]*$)
+    | [ ]?(?:/|{_OPERATOR})[ ]?[\d(] | [xyzin]\b | :\d
+    | (?:[ ](?:-|x|to|remainder)|(?:,|[ ]\w+)?[ ](?:or|and)|,)[ ]-?\d | [ ]and[ ]a[ ]half""",
+    re.VERBOSE,
+)
+
+
+class Quantity(NamedTuple):
+    number: Fraction
+    factor: Fraction = Fraction(1)  # Of a word such as "percent" or "million".
+    unit: str | None = None
+
+    @property
+    def values(self) -> set[Fraction]:
+        """25% is both 25 and 0.25, since a question may ask for either."""
+        return {self.number, self.number * self.factor}
+
+    def equals(self, other: "Quantity") -> bool:
+        if self.unit and other.unit and self.unit != other.unit:
+            return False
+        if 1 not in (self.factor, other.factor):
+            return _is_same(self.number * self.factor, other.number * other.factor)
+        return any(_is_same(one, two) for one in self.values for two in other.values)
+
+
+def _is_same(one: Fraction, other: Fraction) -> bool:
+    """But for a float's last digits, as in 0.30000000000000004."""
+    is_whole = one.denominator == other.denominator == 1
+    return one == other or (not is_whole and abs(one - other) * 10**14 < abs(other))
 
 
 def _plain(text: str) -> str:
-    return text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace("\\,", ",")
+    for pattern, replacement in _RESPELLINGS.items():
+        text = re.sub(pattern, replacement, text)
+    return text
 
 
 def _value(match: re.Match[str] | None) -> Fraction | None:
@@ -38,75 +124,53 @@ def _value(match: re.Match[str] | None) -> Fraction | None:
 
 def as_number(answer: Any) -> Fraction | None:
     """The value of an answer that is one number, such as `1,000`, `$5` or `... #### 18`."""
-    if isinstance(answer, float):  # Its text may have an exponent.
-        return Fraction(str(answer)) if abs(answer) < float("inf") else None
     text = without_dollars(_plain(str(answer)).rpartition("####")[2]).removeprefix("$")
-    return Fraction(text) if _EXPONENT.fullmatch(text) else _value(_NUMBER.fullmatch(text))
+    return _value(re.fullmatch(_NUMBER, text, re.ASCII))
 
 
-def read_number(ground_truth: Any) -> Fraction:
-    if (expected := as_number(ground_truth)) is None:
-        raise InputError(f"needs a number as the answer, not {ground_truth!r:.200}")
-    return expected
+def _split_unit(answer: str) -> tuple[str, str]:
+    """The value, and the first word of any unit that follows it in `\\text{...}` or in words."""
+    answer = _SPACES.sub(" ", without_delimiters(answer))
+    if not (match := _TRAILING_UNIT.search(answer)):
+        return answer, ""
+    words = re.findall(r"[A-Za-z]+", unstyled(match[0]).replace(".", ""))
+    return answer[: match.start()], words[0] if words else ""
 
 
-def last_number(response: str, expected: Fraction) -> float:
-    matches = list(_NUMBER.finditer(text := _plain(final_answer(response))))
-    if not matches or re.search(r"\d(/|\}\{)$", text[: matches[-1].start()][-3:]):
-        return 0.0  # A denominator is not the fraction's value.
-    return float(_value(matches[-1]) == expected)
+def as_quantity(answer: str) -> Quantity | None:
+    """Of an answer that is one number with any decoration, such as `\\$1{,}000` or `9 (eggs)`."""
+    value, unit = _split_unit(answer)
+    if not answer.startswith("$") and re.search(r"\d [mgLNhsJVW]$", value):  # Unlike `$2 m$`.
+        value, _, unit = value.rpartition(" ")
+    text = _plain(unstyled(value))
+    if re.fullmatch(r"-?\d{1,3}(?: \d{3})+", text):
+        text = text.replace(" ", ",")
+    if not (match := _QUANTITY.fullmatch(text)) or (number := _value(match)) is None:
+        return None
+    known = _UNITS.get(match["unit"] or unit.removesuffix("s"))
+    return Quantity(number, _FACTORS.get(match["factor"] or unit, Fraction(1)), known)
 
 
-@functools.cache
-def _math_verify() -> Any:
-    import math_verify  # With sympy, a second that the other verifiers' workers are spared.
-
-    logging.getLogger("math_verify").setLevel(logging.ERROR)
-    return math_verify
+def without_unit(answer: str) -> str:
+    """Its bare mathematics."""
+    value, unit = _split_unit(answer)
+    return unstyled(answer if unit in _FACTORS else value)
 
 
-def _limit() -> int | None:
-    """Its limit is an alarm, which only a main thread can have."""
-    return _MATH_SECONDS if threading.current_thread() is threading.main_thread() else None
+def is_arithmetic(answer: str) -> bool:
+    """Whether it is a sum or a product that has yet to be worked out, such as `42 + 69`."""
+    return bool(_ARITHMETIC.fullmatch(_plain(unstyled(answer)).strip()))
 
 
-def read_expression(ground_truth: Any) -> list[Any] | str:
-    if isinstance(ground_truth, float) and (number := as_number(ground_truth)) is not None:
-        ground_truth = rf"\frac{{{number.numerator}}}{{{number.denominator}}}"  # 1e-05 is no LaTeX.
-    text = without_dollars(str(ground_truth)) if type(ground_truth) in (str, int) else ""
-    if re.fullmatch(r"[A-Za-z]{3,}( [A-Za-z]+)*", text):  # As a product, "eat" would equal "tea".
-        return text.casefold()
-    text = text if "\\boxed" in text else f"\\boxed{{{text}}}" * bool(text)
-    if not (expected := _math_verify().parse(text, parsing_timeout=_limit())):
-        raise InputError(f"needs an expression as the answer, not {ground_truth!r:.200}")
-    return expected
-
-
-def equivalent(response: str, expected: list[Any] | str) -> float:
-    library, text = _math_verify(), after_thinking(response)
-    answer, boxed = final_answer(text), last_boxed(final_answer(text))
-    if isinstance(expected, str):
-        return float(
-            re.sub(r"\\text\w*|[{}.$]", "", boxed or answer).strip().casefold() == expected
-        )
-    # Bare LaTeX in an answer block would be taken for its last number.
-    is_bare = answer != text and not re.search(r"\$|\\[\[(]|(?<![\\\w])[A-Za-z]{2,}\s", answer)
-    if boxed or is_bare:
-        answer = f"\\boxed{{{boxed or answer}}}"
-
-    def attempt(function: Any, *arguments: Any, **options: Any) -> Any:
-        try:
-            return function(*arguments, raise_on_error=True, **options)
-        except library.errors.TimeoutException:
-            raise TimeoutError(f"math-verify took over {_MATH_SECONDS} s") from None
-        except Exception:  # sympy has no common class for what makes no sense, and that is wrong.
-            return []
-
-    given = attempt(library.parse, answer, parsing_timeout=_limit())
-    pairs = ((one, other) for one in expected for other in given)
-    return float(
-        any(
-            attempt(library.verify, *pair, float_rounding=12, timeout_seconds=_limit())
-            for pair in pairs
-        )
-    )
+def number_in(text: str, place: Literal["start", "only", "last"] = "last") -> str | None:
+    """The number or fraction in that place among words, unless it is part of something else."""
+    text = _plain(unstyled(text)).strip()
+    matches = list(_IN_TEXT.finditer(text))
+    if not matches or (place == "only" and len(matches) > 1):
+        return None
+    match = matches[0 if place == "start" else -1]
+    before, after = text[: match.start()], text[match.end() :]
+    if place == "start" and before.strip("\\$€£*( "):
+        return None
+    is_compound = match["unit"] and re.match(r" \d", after)  # As in 2 hours 30 minutes.
+    return None if is_compound or _BEFORE.search(before[-12:]) or _AFTER.match(after) else match[0]

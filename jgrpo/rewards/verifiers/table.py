@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 from jgrpo.errors import InputError
 from jgrpo.rewards.scores import Attempt, Score, failure_of
 from jgrpo.rewards.services import Services
-from jgrpo.rewards.verifiers import code, gym, ifeval, judged, lengths, numbers, rubrics, text
+from jgrpo.rewards.verifiers import code, gym, ifeval, judged, lengths, rubrics, text, values
+from jgrpo.rewards.verifiers.answers import alternatives
 
 Ask = Callable[[Services, Sequence[Attempt], Any], Coroutine[Any, Any, list[Score]]]
 
@@ -41,6 +42,21 @@ def _each(score: Callable[[Services, Attempt, Any], Awaitable[float]]) -> Ask:
     return ask
 
 
+def _any_of(
+    read: Callable[[Any], Any], score: Callable[[str, Any], float], library: str = ""
+) -> Verifier:
+    """One whose ground truth may be a list of right answers. Its own text is right too."""
+
+    def read_all(ground_truth: Any) -> tuple[str, list[Any]]:
+        return str(ground_truth), [read(answer) for answer in alternatives(ground_truth)]
+
+    def score_any(response: str, expected: tuple[str, list[Any]]) -> float:
+        whole, answers = expected
+        return float(text.is_verbatim(response, whole) or any(score(response, x) for x in answers))
+
+    return Verifier(read_all, score_any, library=library)
+
+
 _whole = functools.partial(Verifier, takes_whole=True)
 _NORMALISED = text.flan, text.string_matcher, text.puzzle, text.re_search
 _JUDGED = {
@@ -51,9 +67,10 @@ CONTAINED_GYM = "reasoning_gym_sandboxed"
 REMOTE_GYM = "reasoning_gym_server"
 
 VERIFIERS: dict[str, Verifier] = {
-    "gsm8k": Verifier(numbers.read_number, numbers.last_number),
-    "math": Verifier(numbers.read_expression, numbers.equivalent, library="math_verify"),
-    "exact_match": Verifier(text.read_text, text.exact_match),
+    "gsm8k": _any_of(values.read_number, values.same_value),
+    "math": _any_of(values.read_answer, values.same_value, library="math_verify"),
+    "short_answer": _any_of(values.read_answer, values.same_words),
+    "exact_match": Verifier(text.read_texts, text.exact_match),
     **{
         function.__name__: Verifier(text.read_choices, function)
         for function in (*_NORMALISED, text.string_f1, text.re_search_f1)

@@ -3,24 +3,28 @@
 import collections
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 from jgrpo.errors import InputError
-from jgrpo.rewards.verifiers.answers import (
-    after_thinking,
-    final_answer,
-    last_block,
-    last_boxed,
-    parse_cell,
-    without_dollars,
-)
+from jgrpo.rewards.verifiers.answers import after_thinking, alternatives, final_answer, last_block
+from jgrpo.rewards.verifiers.markup import unstyled, without_dollars
 from jgrpo.rewards.verifiers.numbers import as_number
+from jgrpo.rewards.verifiers.statements import last_boxed
 
 # The quotes and dashes that word processors put in place of the typed ones.
 _AS_TYPED = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212", "''\"\"---")
 # All punctuation but what changes a value: -3.5 is neither 3.5 nor 35, and C++ is not C.
 _PUNCTUATION = re.compile(
     r"(-\.?(?=\d)|(?<![^\W\d])\.(?=\d)|(?<=\d)[/:](?=\d)|\+|(?<=\w)#)|[^\w\s]|_"
+)
+_CHOICE = re.compile(
+    r"(?:(?:option|choice) )?\(?([a-z])"
+    r"(?:\)?(?: is correct)?|(?:[.):]| -|,(?= \w\w))[\\ ]+(.+)| \((.+)\))"
+)
+_OTHER_CHOICE = re.compile(r"(?<!\S)\(?[a-j](?:\)|[.:] )|^(?:or|and)\b")
+_VERDICT = re.compile(
+    r"(yes|no|true|false)(?:(?:[,.!]| -)(?! (?:or|and|not) (?:yes|no|true|false)).*)?"
 )
 _ARTICLES = {"a", "an", "the"}
 _TRYING = 0.1  # What `re_search_f1` gives for a wrong answer in the right tags.
@@ -38,9 +42,51 @@ def read_text(ground_truth: Any) -> str:
     return _tidy(str(ground_truth))
 
 
-def exact_match(response: str, expected: str) -> float:
-    answer = final_answer(response)
-    return float(expected in (_tidy(answer), _tidy(last_boxed(answer) or "")))
+def read_texts(ground_truth: Any) -> set[str]:
+    """Any entry of a list is right. Text that only looks like a list is the text to match."""
+    is_text = isinstance(ground_truth, str)
+    return set(map(read_text, [ground_truth] if is_text else alternatives(ground_truth)))
+
+
+def exact_match(response: str, expected: set[str]) -> float:
+    answer = final_answer(after_thinking(response))
+    return float(bool(expected & {_tidy(answer), _tidy(last_boxed(answer) or "")}))
+
+
+def is_verbatim(response: str, expected: str) -> bool:
+    return bool(_tidy(expected) and exact_match(response, {_tidy(expected)}))
+
+
+def _bare(text: str) -> str:
+    return _tidy(unstyled(text).replace("**", "")).strip("\"'")
+
+
+def _choice_in(text: str) -> str | None:
+    """The letter of `(B)` or `B. iron`. Of a list of choices it is "several"."""
+    if not (match := _CHOICE.fullmatch(_bare(text))):
+        return None
+    return "several" if _OTHER_CHOICE.search(match[2] or match[3] or "") else match[1]
+
+
+def _verdict_in(text: str) -> str | None:
+    return match[1] if (match := _VERDICT.fullmatch(_bare(text))) else None
+
+
+def _spelling(text: str) -> str:
+    """Without the spaces beside punctuation, and with p.m. as pm."""
+    text = re.sub(r"(?<=\d) ?([ap])\.?m\b\.?", r"\1m", _bare(text))
+    return re.sub(r" ?([^\w\s]) ?", r"\1", text)
+
+
+def states(readings: Sequence[str], expected: str) -> bool:
+    """Whether a reading of a response is the answer. If that is a choice, none may be another."""
+    for pattern, find in ((r"\(?[a-z]\)?", _choice_in), ("yes|no|true|false", _verdict_in)):
+        if re.fullmatch(pattern, _bare(expected)):
+            return set(map(find, readings)) - {None} == {find(expected)}
+    if not (wanted := _spelling(expected)):  # It is all marks, such as `*`.
+        return False
+    ending = "(?:[ap]m)?" * bool(re.fullmatch(r"\d\d?:\d\d", wanted))
+    return any(re.fullmatch(re.escape(wanted) + ending, _spelling(own)) for own in readings)
 
 
 def _words(text: str) -> list[str]:
@@ -53,9 +99,7 @@ def _words(text: str) -> list[str]:
 
 def read_choices(ground_truth: Any) -> list[list[str]]:
     """One answer, or a list of which any will do."""
-    parsed = parse_cell(ground_truth)
-    is_choice = isinstance(parsed, list) and parsed and all(isinstance(x, str) for x in parsed)
-    return [_words(read_text(answer)) for answer in (parsed if is_choice else [ground_truth])]
+    return [_words(read_text(answer)) for answer in alternatives(ground_truth)]
 
 
 def _matches(answer: str | None, choices: list[list[str]]) -> float:
