@@ -5,12 +5,21 @@ import importlib.util
 import sys
 from collections.abc import Iterator
 
+from jgrpo.terminal import printable
 
-class InputError(ValueError):
+
+class _PrintableError(Exception):
+    """Its message may quote a row, a response or an exception of the user's code."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class InputError(_PrintableError, ValueError):
     """A mistake in the flags, the data, the model or a reward function."""
 
 
-class RunError(RuntimeError):
+class RunError(_PrintableError, RuntimeError):
     """A fault around the run, such as a full disk or an engine that keeps failing."""
 
 

@@ -1,6 +1,5 @@
 """`python -m jgrpo.evaluate`: a model's accuracy and pass@k on held-out problems."""
 
-import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,8 +12,9 @@ from jgrpo.config.keys import flatten, keys_of
 from jgrpo.config.recorded import recorded_settings
 from jgrpo.config.schema import Config
 from jgrpo.errors import InputError, exit_on_error
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger("jgrpo.evaluate")
+log = get_logger("jgrpo.evaluate")
 
 _DESCRIPTION = (
     "Evaluate model.name, or a checkpoint of --workdir, on data.eval. The keys of eval decide the\n"

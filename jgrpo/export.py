@@ -7,6 +7,7 @@ from pathlib import Path
 from jgrpo.config.keys import keys_of
 from jgrpo.config.schema import ExportConfig
 from jgrpo.errors import InputError, RunError, exit_on_error
+from jgrpo.terminal import printable
 
 
 def _export(workdir: Path, step: int | None, output: Path | None, settings: ExportConfig) -> None:
@@ -31,7 +32,7 @@ def _export(workdir: Path, step: int | None, output: Path | None, settings: Expo
         snapshot.export(settings, output.resolve())
     except RunError as error:  # The user chose this folder, so the exit status is a mistake's.
         raise InputError(str(error)) from error
-    print(f"the {settings.format} after step {checkpoint.step} is in {output}")
+    print(printable(f"the {settings.format} after step {checkpoint.step} is in {output}"))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

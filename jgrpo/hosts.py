@@ -16,6 +16,7 @@ from jax.experimental import multihost_utils
 
 from jgrpo import interrupts
 from jgrpo.errors import InputError, RunError
+from jgrpo.terminal import printable
 
 Result = TypeVar("Result")
 
@@ -25,7 +26,8 @@ AGREED = InputError, RunError, interrupts.Stopped  # Every process raises these 
 
 def abandon(cause: str, *, status: int = 1) -> NoReturn:
     """Ends this process alone. An orderly exit would wait for others that are dead or waiting."""
-    print(f"error: process {jax.process_index()} stops: {cause}", file=sys.stderr, flush=True)
+    message = f"error: process {jax.process_index()} stops: {printable(cause)}"
+    print(message, file=sys.stderr, flush=True)
     os._exit(status)
 
 

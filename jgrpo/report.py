@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jgrpo.errors import InputError, exit_on_error
+from jgrpo.terminal import printable
 
 _START = b"<title>jgrpo: "
 
@@ -32,8 +33,8 @@ def _report(workdirs: Sequence[Path], output: Path | None, groups: int) -> None:
         raise InputError(f"cannot write {output}: {error.strerror}") from error
     for record in records:
         for name, text, first, _ in record.findings:
-            print(f"warning: {record.name}, at step {first}: {name}: {text}")
-    print(f"the report is in {output}")
+            print(printable(f"warning: {record.name}, at step {first}: {name}: {text}"))
+    print(printable(f"the report is in {output}"))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -225,6 +225,23 @@ def test_a_finished_run_stays_or_goes_on_but_is_not_mixed_with_another(train, fi
         train(copy, "num_steps=22")
 
 
+@pytest.mark.parametrize(
+    ("file", "kept", "gap"),
+    [
+        ("metrics.jsonl", range(15), "metrics.jsonl has no record of 5 steps, from 15 to 19"),
+        ("metrics.jsonl", {*range(21)} - {7}, "metrics.jsonl has no record of step 7,"),
+        ("traces/run_rollouts_000000.jsonl", range(18 * 32), "traces has no record of 2 steps"),
+        ("metrics.jsonl", range(20), None),  # The checkpoint holds its own line.
+    ],
+)
+def test_a_gap_in_the_records_is_reported(train, copy, caplog, file, kept, gap):
+    whole = (copy / file).read_text().splitlines(keepends=True)
+    (copy / file).write_text("".join(line for i, line in enumerate(whole) if i in kept))
+    train(copy, "num_steps=21", "data.eval=")
+    assert caplog.text.count("has no record") == bool(gap)
+    assert (gap or "") in caplog.text
+
+
 def test_another_model_under_the_same_name_is_refused(train, tiny_folder, tmp_path):
     model = shutil.copytree(tiny_folder, tmp_path / "model")
     train(tmp_path / "run", "num_steps=1", f"model.name={model}", "loss.kl_coef=0.1")
@@ -253,9 +270,12 @@ def test_checkpoints_elsewhere_resume_in_an_empty_workdir(train, files, tmp_path
     elsewhere = f"checkpoint.dir={tmp_path}/saved"
     train(tmp_path / "whole", "num_steps=4")
     train(tmp_path / "first", "num_steps=2", elsewhere)
+    shutil.rmtree(tmp_path / "first")
     (tmp_path / "a.jsonl").write_text((files / "train.jsonl").read_text().replace('"7"', '"8"'))
     metrics = train(tmp_path / "second", "num_steps=4", elsewhere, f"data.train={tmp_path}/a.jsonl")
     assert f"the run in {tmp_path}/first wrote" in caplog.text
+    assert "metrics.jsonl has no record of step 1," in caplog.text
+    assert sorted(path.name for path in (tmp_path / "saved").glob("[0-9]*")) == ["2", "4"]
     assert "but their answers are not" in caplog.text
     assert [line["step"] for line in metrics] == [2, 3, 4]
     export.main([f"--workdir={tmp_path}/second"])

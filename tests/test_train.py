@@ -74,17 +74,40 @@ def test_nothing_compiles_after_the_first_step(train, tmp_path, monkeypatch, cap
         assert len({line.get(name) for line in metrics[2:]}) >= (3 if mesh == "1x1x1" else 2)
 
 
-@pytest.mark.parametrize(
-    ("reward", "cause"), [("constant", "4 had equal rewards"), ("none", "4 got no reward")]
-)
-def test_a_step_with_nothing_to_learn_changes_nothing(
-    train, tiny_folder, tmp_path, caplog, reward, cause
-):
-    line = train(tmp_path, "num_steps=1", "optimizer.weight_decay=0.1", reward=reward)[1]
-    left_out = line["groups/failed" if reward == "none" else "groups/filtered_other"]
-    assert (left_out, line["loss"], line["grad_norm"]) == (4, 0, 0)
-    assert cause in caplog.text
+def test_a_step_with_nothing_to_learn_changes_nothing(train, tiny_folder, tmp_path, caplog):
+    line = train(tmp_path, "num_steps=1", "optimizer.weight_decay=0.1", reward="constant")[1]
+    assert (line["groups/filtered_other"], line["loss"], line["grad_norm"]) == (4, 0, 0)
+    assert "4 had equal rewards" in caplog.text
+    assert "the export is the untrained model" in caplog.text
     assert outcome(tmp_path)[2] == (tiny_folder / "model.safetensors").read_bytes()
+
+
+def test_a_run_in_which_no_response_gets_a_reward_fails(train, tmp_path, caplog):
+    for _ in range(2):
+        with pytest.raises(InputError, match="from step 1 on, or exported: no step had a resp"):
+            train(tmp_path, "num_steps=1", reward="none")
+    line = lines(tmp_path / "metrics.jsonl")[1]
+    assert (line["groups/failed"], line["loss"], line["grad_norm"]) == (4, 0, 0)
+    assert "4 got no reward" in caplog.text
+    assert "6 responses got no reward, and count as wrong" in caplog.text
+    assert not (tmp_path / "export").exists()
+
+
+@pytest.mark.parametrize("result", ["1 / 0", "[float('nan')] * 8"])
+def test_a_short_run_in_which_every_reward_fails_fails(train, tmp_path, result):
+    (tmp_path / "f.py").write_text(f"def f(**_): return {result}")
+    settings = "num_steps=1", "data.eval=", f"reward.function={tmp_path}/f.py:f"
+    with pytest.raises(InputError, match="scoring failed for 32 of the batch's 32 responses"):
+        train(tmp_path / "run", *settings)
+    assert not (tmp_path / "run/export").exists()
+
+
+@pytest.mark.parametrize(("eps", "advantage"), [(1e-8, 2.568), (1e-4, 0.008721)])
+def test_the_epsilon_decides_how_much_a_tiny_difference_counts(train, tmp_path, eps, advantage):
+    (tmp_path / "f.py").write_text("def f(**_): return [1e-6] + [0] * 7")
+    settings = "num_steps=1", "data.eval=", f"reward.function={tmp_path}/f.py:f"
+    train(tmp_path / "run", *settings, f"loss.advantage_eps={eps}")
+    assert outcome(tmp_path / "run")[1][0]["advantage"] == pytest.approx(advantage, rel=1e-3)
 
 
 def test_unscored_responses_are_left_out_of_baseline_and_loss(train, tmp_path):
@@ -232,6 +255,10 @@ def test_evaluation_has_its_own_settings_and_leaves_training_alone(train, tmp_pa
     ("setting", "message"),
     [
         ("trainer.pack_length=16", "must be at least 22"),
+        (
+            "trainer.pack_length=500000 trainer.microbatch_size=4000",
+            "micro-batch of 2,000,000,000 tokens needs over 1,192.1 GiB",
+        ),
         ("optimizer.warmup_steps=4", "exceeds the run's 3 steps"),
         ("eval.max_new_tokens=250", "exceed the model's context"),
         ("rollout.group_size=1", "for REINFORCE"),
@@ -251,7 +278,25 @@ def test_evaluation_has_its_own_settings_and_leaves_training_alone(train, tmp_pa
 def test_mistakes_fail_before_the_weights_load(train, tmp_path, monkeypatch, setting, message):
     monkeypatch.delattr(pretrained, "load_params")
     with pytest.raises(InputError, match=message):
-        train(tmp_path, setting)
+        train(tmp_path, *setting.split())
+
+
+def test_sampling_that_cannot_fit_is_refused(train, files, tmp_path, monkeypatch):
+    monkeypatch.delattr(pretrained, "load_params")
+    settings = f"data.eval={files}/many.jsonl", "eval.temperature=1"
+    with pytest.raises(InputError, match="is 600,000 responses at once"):
+        train(tmp_path, *settings, "eval.samples=10000")
+    model = tiny.write_config(tmp_path / "model", max_position_embeddings=2**20)
+    settings += f"model.name={model}", "eval.max_new_tokens=1000000", "rollout.slots=6000"
+    with pytest.raises(InputError, match="KV cache of 6,000 x 1,000,000 tokens needs over 1,430"):
+        train(tmp_path, *settings, "eval.samples=100")
+
+
+@pytest.mark.parametrize("setting", ["rollout.group_size=1000000", "trainer.pack_length=100000000"])
+def test_an_absurd_size_is_refused_within_a_cap_on_memory(flags, tmp_path, setting):
+    command = ["sh", "-c", 'ulimit -v 1000000; exec "$@"', "-", sys.executable, "-m", "jgrpo.train"]
+    result = subprocess.run([*command, *flags(tmp_path, setting)], capture_output=True, text=True)
+    assert (result.returncode, "must be at most" in result.stderr) == (2, True)
 
 
 def test_a_folder_that_is_not_a_run_is_left_alone(train, tiny_folder, tmp_path):

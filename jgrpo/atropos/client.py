@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import time
 from typing import Any
 
@@ -10,8 +9,9 @@ import aiohttp
 
 from jgrpo.atropos.journal import Journal
 from jgrpo.errors import InputError, RunError
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 # In seconds.
 FIRST_PAUSE, LAST_PAUSE = 0.05, 1.0

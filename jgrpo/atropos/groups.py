@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jgrpo.config.schema import LossConfig
 from jgrpo.errors import InputError
 from jgrpo.rollout.filtering import advantages_of
 
@@ -41,6 +42,7 @@ def read_group(
     limits: Limits,
     *,
     kind: Literal["standard", "centered"] = "standard",
+    eps: float = LossConfig.advantage_eps,
     temperature: float = 1.0,
 ) -> list[Trajectory]:
     """Raises `RejectedError` if anything is amiss. `temperature` is for those that state none."""
@@ -61,7 +63,7 @@ def read_group(
     sequences = zip(group["tokens"], column("masks", is_needed=True), strict=True)
     overrides, sampled, supplied = map(column, ("overrides", "inference_logprobs", "advantages"))
     trajectories = []
-    for i, advantage in enumerate(advantages_of(scores, kind)):
+    for i, advantage in enumerate(advantages_of(scores, kind, eps)):
         tokens, is_marked = _sequence(*next(sequences), limits)
         own, each = _settings(overrides[i]), _aligned(supplied[i], is_marked, "advantages")
         logprobs = _aligned(sampled[i], is_marked, "inference_logprobs")

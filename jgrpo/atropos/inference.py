@@ -1,7 +1,6 @@
 """From the body of a request to its responses."""
 
 import asyncio
-import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,8 +13,9 @@ from jgrpo.errors import InputError
 from jgrpo.models.tokenizer import Tokenizer
 from jgrpo.ops.sampling import Distribution
 from jgrpo.rollout.engine import Response
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 class Served(NamedTuple):

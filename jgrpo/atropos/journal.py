@@ -1,10 +1,10 @@
 """The batches that have been fetched. The API hands each out once, so these are the only copies."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
+from jgrpo.durable import replace_file
 from jgrpo.errors import InputError, RunError
 
 
@@ -21,14 +21,9 @@ class Journal:
         return self._path(step).exists()
 
     def write(self, step: int, reply: bytes) -> None:
-        scratch = self.folder / ".batch"
         try:
             self.folder.mkdir(exist_ok=True)
-            with scratch.open("wb") as file:
-                file.write(reply)
-                file.flush()
-                os.fsync(file.fileno())
-            scratch.replace(self._path(step))
+            replace_file(self._path(step), reply)
         except OSError as error:
             raise RunError(
                 f"cannot write {self._path(step)}, so that batch is lost: {error.strerror}"

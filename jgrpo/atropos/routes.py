@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import secrets
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -17,8 +16,9 @@ from starlette.routing import Route
 from jgrpo.atropos import bodies, replies
 from jgrpo.atropos.inference import Inference
 from jgrpo.errors import InputError, RunError
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _MAX_WARNINGS = 8
 

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import ipaddress
-import logging
 import os
 import socket
 from collections.abc import Iterator
@@ -14,8 +13,9 @@ from jgrpo.config.schema import AtroposConfig, Config
 from jgrpo.data.prompts import Style
 from jgrpo.errors import InputError, require_extra
 from jgrpo.models.tokenizer import Tokenizer
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 @contextlib.contextmanager

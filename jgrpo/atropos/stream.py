@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import logging
 import time
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,9 @@ from jgrpo.errors import InputError
 from jgrpo.ops.sampling import Distribution
 from jgrpo.rewards.scores import GIVE_UP_AFTER
 from jgrpo.rollout.source import Rollouts, Source
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 # In seconds.
 _FIRST_NOTICE, _NOTICE_EVERY = 10.0, 60.0

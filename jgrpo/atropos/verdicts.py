@@ -1,7 +1,6 @@
 """From Atropos's groups to what the loop trains on and records."""
 
 import collections
-import logging
 import typing
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,8 +19,9 @@ from jgrpo.rollout.filtering import Filter, Verdict
 from jgrpo.rollout.metrics import batch_metrics
 from jgrpo.rollout.scored import ScoredGroup
 from jgrpo.rollout.source import Rollouts
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 def shared_length(trajectories: Sequence[Trajectory]) -> int:
@@ -73,7 +73,8 @@ class Reader(NamedTuple):
 
     def _verdict(self, group: Any, origin: str, first_id: int) -> Verdict:
         default = self.config.rollout.temperature
-        own = read_group(group, self.limits, kind=self.filter.advantages, temperature=default)
+        kind, eps = self.filter.advantages, self.filter.eps
+        own = read_group(group, self.limits, kind=kind, eps=eps, temperature=default)
         if not any(trajectory.is_trained.any() for trajectory in own):
             raise RejectedError("masks", "its masks leave no token to train on")
         start = shared_length(own)

@@ -1,13 +1,13 @@
 """Settings that others make pointless."""
 
-import logging
 import operator
 from collections.abc import Sequence, Set
 
 from jgrpo.config.keys import keys_of
 from jgrpo.config.schema import PYTHON_TOOL, Config
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _Condition = tuple[object, str, list[str]]  # Whether it holds, its wording, and the keys.
 
@@ -21,12 +21,34 @@ def warn_of_idle_settings(config: Config, *, is_jeton: bool = False) -> None:
         log.warning("%s", line)
 
 
+def _hollow_choices(config: Config) -> list[str]:
+    """A line for each value that does less than its name promises."""
+    loss, twin = config.loss, {"gspo": "grpo", "cispo": "dapo"}.get(config.loss.kind)
+    lines = [
+        (
+            twin and config.trainer.is_on_policy and not config.atropos.url,
+            f"loss.kind={loss.kind} has the gradient of {twin}, because with one update a step "
+            "every ratio is 1; raise trainer.minibatches or trainer.epochs",
+        ),
+        (
+            loss.kl_coef and loss.kl_estimator == "k1",
+            "loss.kl_estimator=k1 does not hold the policy near the reference, because its "
+            "expected gradient is 0; k2 and ratio_k1 have the KL's gradient",
+        ),
+        (
+            not config.optimizer.learning_rate and config.num_steps != 0,
+            "optimizer.learning_rate is 0, so no step changes the weights",
+        ),
+    ]
+    return [line for holds, line in lines if holds]
+
+
 def idle_settings(config: Config, *, is_jeton: bool = False) -> list[str]:
     """A line for each key that differs from its default, yet has no effect on this run."""
     uses_vllm = config.rollout.engine == "vllm"
     states_effort = is_jeton and config.jeton.reasoning == "jetons"
     vllm_keys = _keys_in("vllm")
-    conditions = [
+    conditions: list[_Condition] = [
         (not uses_vllm, "rollout.engine is native", vllm_keys),
         (uses_vllm, "rollout.engine is vllm (see vllm.slots)", ["rollout.slots"]),
         (
@@ -59,8 +81,15 @@ def idle_settings(config: Config, *, is_jeton: bool = False) -> list[str]:
         (
             config.rollout.group_size == 1 and not config.atropos.url,
             "a group of one has no baseline",
-            ["loss.advantages"],
+            ["loss.advantages", "loss.advantage_eps"],
         ),
+        (
+            config.loss.advantages == "centered"
+            or (config.loss.kind == "dr_grpo" and not config.loss.advantages),
+            "centered advantages are not divided by a deviation",
+            ["loss.advantage_eps"],
+        ),
+        (not config.checkpoint.dir, "checkpoint.dir is empty", ["checkpoint.take_over"]),
         (
             not (config.data.system_prompt or config.data.system_prompt_file or states_effort),
             "there is no system prompt",
@@ -90,7 +119,8 @@ def idle_settings(config: Config, *, is_jeton: bool = False) -> list[str]:
             ["reward.max_score"],
         ),
     ]
-    return _idle(config, _with_jetons(config, is_jeton) + _with_atropos(config) + conditions)
+    conditions = _with_jetons(config, is_jeton) + _with_atropos(config) + conditions
+    return _idle(config, conditions) + _hollow_choices(config)
 
 
 def _others(section: str, *names: str) -> list[str]:

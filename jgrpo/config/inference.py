@@ -1,6 +1,5 @@
 """The settings for using a model without training it: a run's own, and any given over them."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +8,9 @@ from jgrpo.config.recorded import is_placeholder
 from jgrpo.config.schema import Config
 from jgrpo.config.validation import validate
 from jgrpo.errors import InputError
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 def _keys(starts: str) -> frozenset[str]:

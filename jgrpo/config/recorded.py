@@ -51,7 +51,7 @@ def is_workdir(folder: Path) -> bool:
 
 
 def recorded_settings(workdir: Path) -> dict[str, Any]:
-    """Those of the latest command that ran there."""
+    """Those of its newest checkpoint; or before the first, of its latest command."""
     if not is_workdir(workdir):
         raise InputError(f"{workdir} is not the workdir of a run")
     return read_json(workdir / "config.json")

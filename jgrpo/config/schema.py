@@ -26,7 +26,12 @@ LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", 
 
 @dataclass(frozen=True)
 class LoraConfig:
-    rank: int = key(0, "Train adapters of this rank and freeze the model; 0 trains it.", at_least=0)
+    rank: int = key(
+        0,
+        "Train adapters of this rank and freeze the model; 0 trains it.",
+        at_least=0,
+        at_most=2**12,
+    )
     alpha: float | None = key(
         None, "An adapter's output is scaled by alpha / rank. Unset, twice the rank.", above=0
     )
@@ -108,7 +113,7 @@ class RolloutConfig:
         "native", "What samples the responses: the trainer's own devices, or vLLM."
     )
     prompts_per_step: int = key(8, "Prompts in one step.", at_least=1)
-    group_size: int = key(8, "Responses to each prompt; 1 is REINFORCE.", at_least=1)
+    group_size: int = key(8, "Responses to each prompt; 1 is REINFORCE.", at_least=1, at_most=2**14)
     max_new_tokens: int = key(256, "The longest response, its EOS included.", at_least=1)
     temperature: float = key(1.0, "Divides the logits, in sampler and trainer alike.", above=0)
     top_p: float = key(1.0, "Keep the likeliest tokens up to this mass.", above=0, at_most=1)
@@ -141,7 +146,7 @@ class VllmConfig:
         above=0,
     )
     executable: str = key("", "Path of vllm. Unset, the one beside this Python or on the PATH.")
-    engines: int = key(1, "Engines to start.", at_least=1)
+    engines: int = key(1, "Engines to start.", at_least=1, at_most=2**8)
     tensor_parallel_size: int = key(1, "GPUs of each engine.", at_least=1)
     devices: str = key(
         "",
@@ -220,16 +225,22 @@ class JetonConfig:
     tokens_per_jeton: int = key(64, "Tokens of reasoning that a jeton stands for.", at_least=1)
     effort_base: int = key(768, "Tokens of reasoning in each of the ten efforts.", at_least=1)
     effort: int = key(1, "The effort in evaluation.", at_least=1, at_most=10)
-    max_seq_len: int = key(2048, "A row with a longer teacher or student is skipped.", at_least=8)
+    max_seq_len: int = key(
+        2048, "A row with a longer teacher or student is skipped.", at_least=8, at_most=2**19
+    )
     alignment_weight: float = key(
         1.0, "Of the distance to the teacher's hidden states; 0 runs no teacher.", at_least=0
     )
     layers: str = key("all", "Those that are aligned: all, or numbers such as 10,20,-1.")
     distance: Literal["smooth_l1", "mse", "cosine"] = key("smooth_l1", "Between hidden states.")
     normalize: bool = key(True, "First divide both by the teacher's standard deviation.")
-    batch_size: int = key(32, "Examples in a step.", at_least=1)
-    shuffle_buffer: int = key(4096, "Rows that are shuffled together; 1 keeps order.", at_least=1)
-    workers: int = key(0, "Processes that encode rows; 0 leaves it to the trainer.", at_least=0)
+    batch_size: int = key(32, "Examples in a step.", at_least=1, at_most=2**16)
+    shuffle_buffer: int = key(
+        4096, "Rows that are shuffled together; 1 keeps order.", at_least=1, at_most=2**24
+    )
+    workers: int = key(
+        0, "Processes that encode rows; 0 leaves it to the trainer.", at_least=0, at_most=2**10
+    )
 
 
 @dataclass(frozen=True)
@@ -244,7 +255,7 @@ class RewardConfig:
         "auto",
         "For the rows that name none: gsm8k, math, exact_match, ifeval, code and others. auto "
         "picks reasoning_gym for a task, ifeval for its rows, gsm8k for an answer that is a "
-        "number, and exact_match for any other.",
+        "number, math for other mathematics, and short_answer for words.",
     )
     remap_verifier: str = key("", "old=new, for a verifier that rows name. Commas part several.")
     verifier_weight: float | None = key(
@@ -261,7 +272,9 @@ class RewardConfig:
         32768, "Tokens over which the verifiers of lengths fall from 1 to 0.", at_least=1
     )
     timeout: float = key(30.0, "Seconds allowed for a worker to score one group.", above=0)
-    workers: int = key(1, "Processes for the functions and the verifiers of text.", at_least=1)
+    workers: int = key(
+        1, "Processes for the functions and the verifiers of text.", at_least=1, at_most=2**10
+    )
     max_score: float = key(1.0, "The value of a reward.function that counts as solved.")
 
     @property
@@ -326,7 +339,9 @@ class ToolsConfig:
     )
     max_calls: int = key(5, "Calls in a response. One more ends it, as truncated.", at_least=1)
     timeout: float = key(10.0, "Seconds allowed for a call.", above=0)
-    workers: int = key(8, "Calls of your functions at once, each in a process.", at_least=1)
+    workers: int = key(
+        8, "Calls of your functions at once, each in a process.", at_least=1, at_most=2**10
+    )
     mask_output: bool = key(
         True, "Do not train on the tools' output. It is attended to either way."
     )
@@ -350,6 +365,9 @@ class LossConfig:
     )
     advantages: Literal["standard", "centered"] | None = key(
         None, "Reward less the group's mean; standard also divides by the group's deviation."
+    )
+    advantage_eps: float = key(
+        1e-8, "Added to that deviation. TRL's 1e-4 lets tiny differences count less.", above=0
     )
     kl_coef: float = key(
         0.0, "Weight of the KL term against the initial model, loaded only above 0.", at_least=0
@@ -387,9 +405,13 @@ class TrainerConfig:
         None,
         "Tokens in a pack. Unset, it is chosen from the longest prompt and response.",
         at_least=2,
+        at_most=2**19,
     )
     microbatch_size: int = key(
-        1, "Packs on a device at once. Gradients accumulate over micro-batches.", at_least=1
+        1,
+        "Packs on a device at once. Gradients accumulate over micro-batches.",
+        at_least=1,
+        at_most=2**12,
     )
     logit_chunk: int = key(256, "Tokens of a pack whose logits are held at once.", at_least=1)
     remat: bool = key(False, "Save memory by computing each layer again in the backward pass.")
@@ -411,7 +433,9 @@ class EvalConfig:
     temperature: float = key(0.0, "0 is greedy.", at_least=0)
     top_p: float = key(1.0, "As rollout.top_p.", above=0, at_most=1)
     top_k: int = key(0, "As rollout.top_k.", at_least=0)
-    samples: int = key(1, "Responses to each problem; the accuracy is their mean.", at_least=1)
+    samples: int = key(
+        1, "Responses to each problem; the accuracy is their mean.", at_least=1, at_most=2**14
+    )
     shuffle: bool = key(False, "A new order for each evaluation, and so other responses shown.")
 
 
@@ -421,6 +445,9 @@ class CheckpointConfig:
     keep: int = key(2, "How many of the newest checkpoints stay.", at_least=1)
     dir: str = key(
         "", "A folder or gs://BUCKET/PATH of this run's own. Unset, WORKDIR/checkpoints."
+    )
+    take_over: bool = key(
+        False, "In a new workdir, go on in checkpoint.dir although the run's settings have changed."
     )
 
 

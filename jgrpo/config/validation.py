@@ -9,6 +9,7 @@ from jgrpo.errors import InputError
 
 _Mistake = tuple[object, str]  # Whether it has been made, and its message.
 
+MAX_RESPONSES = 2**19  # The host holds all of a step's, or of an evaluation's.
 _RESERVED = "lambda", "output", "aggregate", "unknown"
 _REFUSED_ARGUMENTS = {
     flag: reason
@@ -37,6 +38,7 @@ def validate(config: Config, *, is_jeton: bool = False, trains: bool = True) -> 
                 f"data.{name} must be text, a list of dicts, a datasets.Dataset or a list of "
                 f"these, not a {type(source).__name__}"
             )
+    in_flight = rollout.prompts_per_step * rollout.group_size * (1 + config.stream.async_steps)
     mistakes: list[_Mistake] = [
         (not config.model.name, "set --config.model.name, or try --config=quickstart"),
         (
@@ -55,6 +57,11 @@ def validate(config: Config, *, is_jeton: bool = False, trains: bool = True) -> 
         (
             config.num_steps == 0 and not config.data.eval,
             "num_steps=0 only evaluates, but data.eval is empty",
+        ),
+        (
+            in_flight > MAX_RESPONSES,
+            "rollout.prompts_per_step x rollout.group_size x (1 + stream.async_steps) is "
+            f"{in_flight:,} responses at once, and must be at most {MAX_RESPONSES:,}",
         ),
         (
             config.curriculum.fall_below >= config.curriculum.rise_at,

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import importlib.metadata
 import json
-import logging
 import os
 from collections.abc import Iterator, Set
 from pathlib import Path
@@ -30,13 +29,14 @@ from jgrpo.data.store import Entry, open_store
 from jgrpo.data.transforms import Transforms, code_identity
 from jgrpo.errors import InputError
 from jgrpo.models.hub import model_folder
+from jgrpo.terminal import get_logger
 from jgrpo.tools.catalogue import Catalogue
 from jgrpo.userfiles import cache_home
 
 if TYPE_CHECKING:
     from jgrpo.models.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _TOKENIZER_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py")
 _CODE = ("data/**/*.py", "models/tokenizer.py", "rewards/verifiers/*.py", "tools/catalogue.py")

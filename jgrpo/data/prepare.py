@@ -18,6 +18,7 @@ from jgrpo.data.store import Entry
 from jgrpo.data.transforms import Transforms
 from jgrpo.errors import InputError
 from jgrpo.rewards.verifiers.answers import parse_cell
+from jgrpo.terminal import printable
 
 _CHUNK_ROWS, _CHUNK_SIZE = 1024, 4 * 2**20  # A chunk ends at either, which bounds the memory.
 
@@ -33,7 +34,8 @@ class Pipeline(NamedTuple):
     def run(self, rows: Iterable[Row]) -> Iterator[list[Entry]]:
         """The rows that are kept, in chunks."""
         report, prompts, answers = self.report, hashlib.sha256(), hashlib.sha256()
-        with tqdm(rows, self.source.name, unit=" rows", leave=False, delay=2, disable=None) as bar:
+        name = printable(self.source.name)
+        with tqdm(rows, name, unit=" rows", leave=False, delay=2, disable=None) as bar:
             for entries in map(self._encode, self._chunks(bar)):
                 for _, problem, tokens in entries:
                     prompts.update(np.array([len(tokens), *tokens], "<i4").tobytes())

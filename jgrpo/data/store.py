@@ -3,7 +3,6 @@
 import bisect
 import dataclasses
 import functools
-import logging
 import pickle
 import tempfile
 from array import array
@@ -17,8 +16,9 @@ import pyarrow as pa
 from jgrpo.data.problem import Problem
 from jgrpo.data.report import Report
 from jgrpo.errors import InputError
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 # A problem is pickled, because its columns have no one type: 7 in one row, "007" in the next.
 _SCHEMA = pa.schema({"tokens": pa.list_(pa.int32()), "rest": pa.binary()})

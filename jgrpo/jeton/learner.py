@@ -34,7 +34,7 @@ class Learner:
     ) -> None:
         self._settings, self._packer, self._mode = settings, packer, mode
         layout, self._size = settings.model.layout, settings.model.architecture.hidden_size
-        self._descent = Descent(layout, optimizer, accumulator(settings), frozen)
+        self.descent = Descent(layout, optimizer, accumulator(settings), frozen)
 
         def door(example: Any) -> Door:
             shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), example)
@@ -42,9 +42,6 @@ class Learner:
 
         self._teachers = door(packer.empty())
         self._students = door(self._with_targets(packer.empty(), self._no_states(1)))
-
-    def weights(self, state: TrainState) -> Params:
-        return self._descent.weights(state)
 
     def learn(
         self, state: TrainState, batch: Batch, step: int, rate: float
@@ -55,7 +52,7 @@ class Learner:
         if not examples:  # The last rows of the data were all skipped.
             return state, counts | dict.fromkeys(["loss", "grad_norm", "updates/applied"], 0)
 
-        states = self._teach(self.weights(state), examples)
+        states = self._teach(self.descent.weights(state), examples)
         taught = time.perf_counter()
         students = [student_of(example, self._mode) for example in examples]
         labels = sum(label >= 0 for student in students for label in student.labels)
@@ -64,7 +61,7 @@ class Learner:
             lambda: [self._with_targets(own, states) for own in self._packer.pack(students)]
         )
         batches = [(*pair, totals) for pair in packs]
-        state, metrics, is_applied = self._descent.step(state, batches, rate)
+        state, metrics, is_applied = self.descent.step(state, batches, rate)
         return state, metrics | counts | {
             "updates/applied": int(is_applied),
             "updates/skipped": int(not is_applied),

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import itertools
-import logging
 from collections.abc import Sequence
 
 import jax
@@ -28,10 +27,11 @@ from jgrpo.models.decoder import Decoder
 from jgrpo.models.hub import JETON_FIELD
 from jgrpo.models.vocabulary import grown
 from jgrpo.rollout.decoding import Sampling
+from jgrpo.terminal import get_logger
 from jgrpo.training.model_plan import trained_model
 from jgrpo.training.plan import Epoch, Setup, Sizer, epochs_of
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _MAX_SEATS = 32  # Each carries a hidden state of every aligned layer.
 

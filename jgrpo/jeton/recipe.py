@@ -1,7 +1,6 @@
 """The settings that a model's prompts and mask depend on, which its export keeps."""
 
 import dataclasses
-import logging
 import operator
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,10 @@ from jgrpo.data.prompts import Style
 from jgrpo.errors import InputError
 from jgrpo.jeton.encoding import CLOSE, OPEN
 from jgrpo.models.hub import JETON_FIELD
+from jgrpo.terminal import get_logger
 from jgrpo.userfiles import read_json
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _KEYS = (
     *(f"jeton.{name}" for name in ("reasoning", "mode", "prompt_template", "jeton_token")),

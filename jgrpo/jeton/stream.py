@@ -1,7 +1,6 @@
 """Examples as the loop's source: a batch for each step, and a count of the rows that made none."""
 
 import collections
-import logging
 from typing import Any, NamedTuple
 
 import grain
@@ -11,8 +10,9 @@ from jgrpo.errors import InputError
 from jgrpo.jeton.encoding import Example
 from jgrpo.jeton.rows import Failure, Item, Pipeline, Place
 from jgrpo.rollout.source import Source
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _GIVE_UP_AFTER = 10_000  # Rows in a row.
 REASONS = {

@@ -1,7 +1,6 @@
 """Adapters from and to the folders that PEFT reads and writes."""
 
 import json
-import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -23,9 +22,10 @@ from jgrpo.models.weights import (
     save_tensors,
     whole_folder,
 )
+from jgrpo.terminal import get_logger
 from jgrpo.userfiles import read_json
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _PREFIX = "base_model.model."
 

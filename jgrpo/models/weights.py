@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import json
-import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -25,9 +24,10 @@ from jgrpo.models.architecture import Architecture
 from jgrpo.models.decoder import Decoder, Params, init_params
 from jgrpo.models.hub import JETON_FIELD
 from jgrpo.models.tokenizer import Tokenizer
+from jgrpo.terminal import get_logger
 from jgrpo.userfiles import read_json
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _INDEX = "model.safetensors.index.json"
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"

@@ -13,9 +13,12 @@ def is_informative(rewards: Float[Array, "*groups G"]) -> Bool[Array, "*groups"]
 
 
 def group_advantages(
-    rewards: Float[Array, "*groups G"], *, kind: Literal["standard", "centered"] = "standard"
+    rewards: Float[Array, "*groups G"],
+    *,
+    kind: Literal["standard", "centered"] = "standard",
+    eps: float = 1e-8,
 ) -> Float[Array, "*groups G"]:
-    """Each reward less its group's mean; for `standard`, over the group's deviation.
+    """Each reward less its group's mean; for `standard`, over the group's deviation plus `eps`.
 
     A NaN reward stays out of the statistics and gets an advantage of 0. A group of equal rewards
     gets exactly 0.
@@ -24,5 +27,5 @@ def group_advantages(
         raise ValueError(f"kind must be 'standard' or 'centered', not {kind!r}")
     advantages = rewards - jnp.nanmean(rewards, axis=-1, keepdims=True)
     if kind == "standard":
-        advantages /= jnp.nanstd(rewards, axis=-1, keepdims=True) + 1e-8
+        advantages /= jnp.nanstd(rewards, axis=-1, keepdims=True) + eps
     return jnp.where(is_informative(rewards)[..., None] & ~jnp.isnan(rewards), advantages, 0.0)

@@ -1,7 +1,6 @@
 """Sending the metrics to TensorBoard and to Weights & Biases."""
 
 import contextlib
-import logging
 import math
 import secrets
 import time
@@ -17,9 +16,10 @@ from tensorboardX.proto.summary_pb2 import HistogramProto, Summary
 from jgrpo.config.schema import WandbConfig
 from jgrpo.errors import InputError, RunError, first_line
 from jgrpo.reporting.lines import Line, Watcher, number
+from jgrpo.terminal import get_logger
 from jgrpo.userfiles import read_json
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 def _scalars(line: Line) -> dict[str, float]:
@@ -83,8 +83,13 @@ def tensorboard(folder: Path, next_step: int) -> Iterator[Watcher]:
 
 
 @contextlib.contextmanager
-def weights_and_biases(config: WandbConfig, workdir: Path) -> Iterator[Watcher]:
-    """A workdir stays one run there, however often it resumes."""
+def weights_and_biases(
+    config: WandbConfig, workdir: Path, settings: dict[str, Any]
+) -> Iterator[Watcher]:
+    """A workdir stays one run there, however often it resumes.
+
+    Its `settings` replace the recorded ones only once there is a step to show for them.
+    """
     import wandb
 
     try:
@@ -108,7 +113,13 @@ def weights_and_biases(config: WandbConfig, workdir: Path) -> Iterator[Watcher]:
             "WANDB_MODE=offline, or leave wandb.project unset"
         ) from error
 
+    is_announced = False
+
     def watch(line: Line) -> None:
+        nonlocal is_announced
+        if not is_announced:
+            run.config.update(settings, allow_val_change=True)
+            is_announced = True
         shapes = {
             name: wandb.Histogram(np_histogram=(np.array(counts), np.array(edges)))
             for name, (counts, edges) in _histograms(line).items()

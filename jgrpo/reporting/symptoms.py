@@ -1,15 +1,15 @@
 """Signs in the metrics that a run is going wrong, in plain words."""
 
 import collections
-import logging
 import math
 import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from jgrpo.reporting.lines import Line, Watcher, number
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 WINDOW = 5  # Training steps. One alone is too noisy to judge by.
 METRICS = (

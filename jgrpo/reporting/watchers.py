@@ -3,6 +3,7 @@
 import contextlib
 from pathlib import Path
 
+from jgrpo.config.recorded import settings_of
 from jgrpo.config.schema import Config
 from jgrpo.reporting import dashboards, inline
 from jgrpo.reporting.lines import Watcher, read_metrics
@@ -17,7 +18,8 @@ def start_watchers(
     if config.tensorboard.enabled:
         watchers.append(start(dashboards.tensorboard(workdir / "tensorboard", next_step)))
     if config.wandb.project:
-        watchers.append(start(dashboards.weights_and_biases(config.wandb, workdir)))
+        settings = settings_of(config)
+        watchers.append(start(dashboards.weights_and_biases(config.wandb, workdir, settings)))
     if inline.is_in_a_notebook():
         watchers.append(start(inline.live_curves(read_metrics(workdir))))
     return watchers

@@ -1,7 +1,6 @@
 """Rubrics that change as training goes: proposed from each group, and kept for later visits."""
 
 import json
-import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -9,8 +8,9 @@ from jgrpo.errors import InputError, RunError
 from jgrpo.rewards.scores import GIVE_UP_AFTER, Attempt, RewardError
 from jgrpo.rewards.services import Services
 from jgrpo.rewards.verifiers.rubrics import Label, Rubric, RubricBuffer, propose
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 class Evolution:

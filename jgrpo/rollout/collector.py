@@ -1,7 +1,6 @@
 """Taking the buffer's groups through the sampler and the scorer, and out in the order drawn."""
 
 import collections
-import logging
 import math
 import time
 from collections.abc import Iterable
@@ -14,8 +13,9 @@ from jgrpo.rollout.engine import Request, Response, Result, Sampler
 from jgrpo.rollout.failures import FailureWatch
 from jgrpo.rollout.scored import ScoredGroup
 from jgrpo.rollout.scoring import Pending, Scorer
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _TO_SAMPLE = Status.EXPIRED, Status.ABORTED, Status.WAITING  # In the order of their turns.
 

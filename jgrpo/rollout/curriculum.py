@@ -1,15 +1,15 @@
 """The level of each task that has a curriculum, which follows its pass rate."""
 
 import dataclasses
-import logging
 from typing import Any
 
 from jgrpo.config.schema import CurriculumConfig
 from jgrpo.data.iterator import Draw
 from jgrpo.data.mixture import Mixture
 from jgrpo.rollout.scored import ScoredGroup
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 @dataclasses.dataclass

@@ -1,12 +1,11 @@
 """When failures of the reward are few enough to leave out, and when they must stop the run."""
 
-import logging
-
 from jgrpo.errors import InputError, RunError
 from jgrpo.rewards.scores import GIVE_UP_AFTER, Failure
 from jgrpo.rollout.scored import ScoredGroup
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 class FailureWatch:

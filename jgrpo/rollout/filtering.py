@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import jax
 import numpy as np
 
+from jgrpo.config.schema import LossConfig
 from jgrpo.data.iterator import Draw
 from jgrpo.data.packing import Sample
 from jgrpo.ops.advantages import group_advantages
@@ -18,14 +19,16 @@ from jgrpo.rollout.scored import ScoredGroup
 FilterReason = Literal["zero", "solved", "other", "truncated"]
 Outcome = Literal["trained", FilterReason, "failed"]
 
-_advantages = jax.jit(group_advantages, static_argnames="kind")
+_advantages = jax.jit(group_advantages, static_argnames=("kind", "eps"))
 
 
-def advantages_of(rewards: Sequence[float], kind: Literal["standard", "centered"]) -> list[float]:
+def advantages_of(
+    rewards: Sequence[float], kind: Literal["standard", "centered"], eps: float
+) -> list[float]:
     values = np.array(rewards, np.float32)
     if len(values) == 1:  # REINFORCE: there is no group to take a baseline from.
         return np.nan_to_num(values).tolist()
-    return _advantages(values, kind=kind).tolist()
+    return _advantages(values, kind=kind, eps=eps).tolist()
 
 
 class Verdict(NamedTuple):
@@ -41,11 +44,12 @@ class Filter(NamedTuple):
     drop_equal_rewards: bool
     mask_truncated: bool
     mask_tools: bool = True
+    eps: float = LossConfig.advantage_eps
 
     def judge(self, draw: Draw, scored: ScoredGroup) -> Verdict:
         """A masked response stays in its group's baseline. One without a reward does not."""
         rewards = scored.rewards
-        advantages = advantages_of(rewards, self.advantages)
+        advantages = advantages_of(rewards, self.advantages, self.eps)
         samples = [
             self._sample(response, advantage)
             for response, reward, advantage in zip(

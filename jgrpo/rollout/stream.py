@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,8 +16,9 @@ from jgrpo.rollout.engine import Response
 from jgrpo.rollout.filtering import Filter, Verdict
 from jgrpo.rollout.metrics import step_metrics
 from jgrpo.rollout.source import Rollouts, Source
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _STATUSES = {"trained": Status.TRAINED, "failed": Status.FAILED}
 _REMEDIES = {

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import json
-import logging
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ from jgrpo.config.validation import server_root
 from jgrpo.errors import InputError, RunError
 from jgrpo.reporting import accuracy
 from jgrpo.rollout.scored import ScoredGroup, by_source
+from jgrpo.terminal import get_logger
 from jgrpo.training import console, grpo
 from jgrpo.training import workdir as workdirs
 from jgrpo.training.advice import advice
@@ -30,7 +30,7 @@ from jgrpo.training.parts import hold, warn_of_idle_keys
 from jgrpo.training.plan import make_plan
 from jgrpo.training.records import append_lines, request_info
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _RESULTS, _RESPONSES = "results.json", "responses.jsonl"
 
@@ -131,8 +131,7 @@ def _show(results: dict[str, Any]) -> None:
         )
     table = tabulate(rows, "firstrow", colalign=["left"], stralign="right", disable_numparse=True)
     log.info("\n%s\n", table)
-    if unscored := int(results["unscored"]):
-        log.warning("%d responses got no reward, and count as wrong", unscored)
+    console.warn_of_unscored(results["unscored"])
 
 
 def _responses(groups: Sequence[ScoredGroup]) -> Iterator[dict[str, Any]]:

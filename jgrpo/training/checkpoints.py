@@ -1,8 +1,8 @@
 """Orbax checkpoints: the train state, and a JSON record of where the run stands."""
 
+import contextlib
 import functools
 import itertools
-import logging
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,11 +14,12 @@ from etils import epath
 from jgrpo import hosts, interrupts
 from jgrpo.errors import InputError, RunError
 from jgrpo.runtime import is_out_of_memory
-from jgrpo.training.checksums import array_checksum, json_checksum
+from jgrpo.terminal import get_logger
+from jgrpo.training.checksums import array_checksum, is_finite, json_checksum
 from jgrpo.training.optimizer import TrainState
-from jgrpo.training.storage import cause_of, impatient_handlers
+from jgrpo.training.storage import Lease, cause_of, impatient_handlers
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 FORMAT_VERSION = 2
 
@@ -34,7 +35,8 @@ class Checkpoints:
 
     def __init__(self, folder: epath.Path, keep: int | None = None) -> None:
         """Without `keep` it only reads, which is safe beside a run that is still going."""
-        self.folder = folder
+        self.folder, self._only_reads = folder, keep is None
+        self.lease = Lease(folder)
         options = ocp.CheckpointManagerOptions(
             max_to_keep=keep, create=keep is not None, cleanup_tmp_directories=keep is not None
         )
@@ -57,8 +59,9 @@ class Checkpoints:
         self.wait()
         if step in self.steps():
             return
+        hosts.from_leader(self.lease.check)
         checksums = {name: array_checksum(tree) for name, tree in state._asdict().items()}
-        progress = {"format_version": FORMAT_VERSION, "checksums": checksums, **progress}
+        progress = progress | {"format_version": FORMAT_VERSION, "checksums": checksums}
         items = ocp.args.Composite(
             params=ocp.args.StandardSave(state.params),
             moments=ocp.args.StandardSave(state.moments),
@@ -106,6 +109,13 @@ class Checkpoints:
             raise DamagedError(f"{self.folder / str(step)} is damaged: its progress has changed")
         return progress
 
+    def newest_progress(self) -> Progress:
+        """With its `step`. Empty if no checkpoint's can be read."""
+        for step in reversed(self.steps()):
+            with contextlib.suppress(DamagedError):
+                return self.progress(step) | {"step": step}
+        return {}
+
     def arrays(self, step: int, item: str, shapes: Any, progress: Progress) -> Any:
         """`params` or `moments`, sharded as `shapes` are, whatever mesh wrote them."""
         read = functools.partial(
@@ -115,12 +125,17 @@ class Checkpoints:
         expected = progress.get("checksums", {}).get(item)  # Format 1 has none.
         if expected and expected != array_checksum(tree):
             raise DamagedError(f"{self.folder / str(step)} is damaged: its {item} have changed")
+        if not is_finite(tree):
+            raise DamagedError(f"{self.folder / str(step)} is damaged: its {item} are not finite")
         return tree
 
     def restore_newest(
         self, shapes: TrainState, check: Callable[[Progress], None]
     ) -> tuple[int, TrainState, Progress] | None:
-        """The newest whole checkpoint that passes `check`. Damaged ones after it are set aside."""
+        """The newest whole checkpoint that passes `check`.
+
+        Damaged ones after it are set aside, unless this only reads.
+        """
         damaged: dict[int, DamagedError] = {}
         for step in reversed(self.steps()):
             try:
@@ -132,9 +147,8 @@ class Checkpoints:
                 continue
             for later, cause in damaged.items():
                 log.warning("%s", cause)
-                log.warning(
-                    "moved it to %s, and FELL BACK to step %d", self._set_aside(later), step
-                )
+                moved = "" if self._only_reads else f"moved it to {self._set_aside(later)}, and "
+                log.warning("%sFELL BACK to step %d", moved, step)
             return step, state, progress
         if damaged:
             causes = "; ".join(map(str, damaged.values()))

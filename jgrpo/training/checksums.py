@@ -1,4 +1,4 @@
-"""Checksums that tell a checkpoint with changed bytes from a whole one."""
+"""Telling sound arrays from those with changed bytes, infinities or NaNs."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, UInt32
+from jaxtyping import Array, Bool, UInt32
 
 
 @jax.jit
@@ -18,6 +18,13 @@ def _sums(arrays: list[Array]) -> UInt32[Array, " arrays"]:
 def array_checksum(tree: Any) -> str:
     """Computed on the arrays' devices. Integer sums are the same on any mesh."""
     return json_checksum(_sums(jax.tree.leaves(tree)).tolist())
+
+
+@jax.jit
+def is_finite(tree: Any) -> Bool[Array, ""]:
+    """An infinity or a NaN carries into its array's sum, which is quicker than a test of each."""
+    sums = [array.sum(dtype=jnp.float32) for array in jax.tree.leaves(tree)]
+    return jnp.isfinite(jnp.array(sums)).all()
 
 
 def json_checksum(content: Any) -> str:

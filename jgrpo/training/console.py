@@ -11,8 +11,9 @@ from tqdm import tqdm
 
 from jgrpo import hosts
 from jgrpo.rollout.scored import ScoredGroup, by_source
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 class _AboveTheBar(logging.Handler):
@@ -26,7 +27,7 @@ class _AboveTheBar(logging.Handler):
 
 def show_messages(*, quiet: bool = False) -> None:
     """Prints jgrpo's log without breaking the progress bar; if `quiet`, nothing."""
-    logger = logging.getLogger("jgrpo")
+    logger = get_logger("jgrpo")
     if not all(isinstance(handler, _AboveTheBar) for handler in logger.handlers):
         return  # The user's program has its own use for the log.
     logger.handlers, logger.propagate = [_AboveTheBar()], False
@@ -48,7 +49,7 @@ def quiet_orbax() -> None:
             usual(event)
 
     for name in ("absl", "asyncio"):
-        logging.getLogger(name).addFilter(is_news)
+        logging.getLogger(name).addFilter(is_news)  # noqa: TID251
     usual, sys.unraisablehook = sys.unraisablehook, on_unraisable
 
 
@@ -91,10 +92,16 @@ def show_evaluation(
 ) -> None:
     accuracy = f"{metrics['eval/accuracy']:.1%}"
     log.info("step %d: accuracy %s on %d held-out problems", step, accuracy, len(groups))
+    warn_of_unscored(metrics["eval/unscored"])
     sources = by_source(groups)
     for name, own in sources.items() if len(sources) > 1 else ():
         log.info("  %s: %s on %d", name, f"{metrics[f'eval/source/{name}/accuracy']:.1%}", len(own))
     show_samples(groups[:samples])
+
+
+def warn_of_unscored(count: float) -> None:
+    if count:
+        log.warning("%d responses got no reward, and count as wrong", count)
 
 
 def show_samples(groups: Sequence[ScoredGroup]) -> None:

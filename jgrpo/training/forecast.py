@@ -1,11 +1,11 @@
 """A run's need of memory, described for a person."""
 
 import dataclasses
-import logging
 
 from jgrpo import hosts
 from jgrpo.config.idle import warn_of_idle_settings
 from jgrpo.config.schema import Config
+from jgrpo.terminal import get_logger
 from jgrpo.training.advice import advice
 from jgrpo.training.kernels import DESCRIPTIONS, with_checked_kernel
 from jgrpo.training.memory import Estimator, Phase
@@ -13,7 +13,7 @@ from jgrpo.training.model_plan import describe_model
 from jgrpo.training.plan import make_plan
 from jgrpo.training.topology import Hardware
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 def show_forecast(config: Config, hardware: Hardware) -> bool:

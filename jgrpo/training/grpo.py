@@ -16,7 +16,6 @@ from jgrpo.atropos.verdicts import Reader
 from jgrpo.config.schema import Config
 from jgrpo.data.iterator import PromptIterator
 from jgrpo.errors import InputError
-from jgrpo.models.decoder import Params
 from jgrpo.rollout.collector import Collector
 from jgrpo.rollout.curriculum import Curriculum
 from jgrpo.rollout.filtering import Filter
@@ -24,6 +23,7 @@ from jgrpo.rollout.metrics import Metrics
 from jgrpo.rollout.source import Rollouts
 from jgrpo.rollout.stream import Stream
 from jgrpo.training import console
+from jgrpo.training.descent import Descent
 from jgrpo.training.engines import make_engine, make_sampler, make_tools
 from jgrpo.training.evaluation import Evaluation
 from jgrpo.training.methods import method_of
@@ -42,8 +42,9 @@ class _Learner(NamedTuple):
     traces: TraceLog
     meter: Meter
 
-    def weights(self, state: TrainState) -> Params:
-        return self.updater.weights(state)
+    @property
+    def descent(self) -> Descent:
+        return self.updater.descent
 
     def learn(
         self, state: TrainState, batch: Rollouts, step: int, rate: float
@@ -140,6 +141,7 @@ class Builder:
             self.config.stream.filter_equal_rewards,
             self.config.stream.mask_truncated_completions,
             self.config.tools.mask_output,
+            self.config.loss.advantage_eps,
         )
 
     def _learner(self, pretrained: Pretrained, step: int) -> _Learner:

@@ -1,7 +1,6 @@
 """Trying a fused attention kernel against XLA's path, before a run relies on it."""
 
 import functools
-import logging
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,9 @@ from jgrpo import hosts
 from jgrpo.errors import first_line
 from jgrpo.models.decoder import Decoder
 from jgrpo.ops.attention import Kernel, KeyValues, pack_attention
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 DESCRIPTIONS = {
     "xla": "blockwise XLA",

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import time
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -12,18 +11,20 @@ import jax
 from jgrpo import heap, hosts, interrupts
 from jgrpo.config.schema import Config
 from jgrpo.errors import InputError, RunError
-from jgrpo.models.decoder import Params
 from jgrpo.rollout.engine import Engine
 from jgrpo.rollout.metrics import Metrics
 from jgrpo.rollout.source import Source
+from jgrpo.terminal import get_logger
 from jgrpo.training import console
 from jgrpo.training.checkpoints import Checkpoints
+from jgrpo.training.descent import Descent, DivergedError
 from jgrpo.training.evaluation import Evaluation
+from jgrpo.training.history import SettingsLog
 from jgrpo.training.optimizer import TrainState, learning_rate
 from jgrpo.training.plan import Epoch, last_step
 from jgrpo.training.records import MetricsLog
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 class Boundary(NamedTuple):
@@ -38,8 +39,8 @@ class Boundary(NamedTuple):
 class Learner(Protocol):
     """What a kind of training does with a step's batch."""
 
-    def weights(self, state: TrainState) -> Params:
-        """All of the model's, for the engine."""
+    @property
+    def descent(self) -> Descent: ...
 
     def learn(
         self, state: TrainState, batch: Any, step: int, rate: float
@@ -60,6 +61,7 @@ class Loop:
     checkpoints: Checkpoints
     identity: dict[str, Any]  # Goes into every checkpoint.
     metrics: MetricsLog
+    settings: SettingsLog
     profile_folder: Path
 
     def run(self, at: Boundary) -> Boundary:
@@ -68,7 +70,7 @@ class Loop:
         is_unrecorded = self.metrics.last_step < at.step
         try:
             if not self._is_last(at.step) or (is_unrecorded and self.evaluation):
-                self.engine.set_weights(self.learner.weights(at.state), at.step)
+                self.engine.set_weights(self.learner.descent.weights(at.state), at.step)
             if is_unrecorded:
                 self._record(at)
             while not self._is_last(at.step):
@@ -77,8 +79,9 @@ class Loop:
                     at = self._sync(at)  # Apart, so that if it fails the step is saved.
                 summary, seconds = self.learner.summary(at.metrics), at.metrics["time/step"]
                 progress.step(at.step, self._last_step(at.step), summary, seconds)
-                is_due = self._is_due(at.step, self.config.checkpoint.every)
-                self._record(at, self._save(at) if is_due else {})
+                self._record(at, self._save(at) if self._saves(at) else {})
+        except DivergedError:
+            raise
         except (interrupts.Stopped, InputError, RunError) as cause:
             self._rescue(at, cause)
             raise
@@ -103,7 +106,7 @@ class Loop:
         started = time.perf_counter()
         is_due = at.step % self.config.sync_every == 0 and not self._is_last(at.step)
         if is_due or self._evaluates(at.step):
-            self.engine.set_weights(self.learner.weights(at.state), at.step)
+            self.engine.set_weights(self.learner.descent.weights(at.state), at.step)
         seconds = {"time/step": at.metrics["time/step"] + time.perf_counter() - started}
         return at._replace(metrics=at.metrics | self.engine.take_metrics() | seconds)
 
@@ -127,12 +130,21 @@ class Loop:
     def _evaluates(self, step: int) -> bool:
         return bool(self.evaluation) and (not step or self._is_due(step, self.config.eval.every))
 
+    def _saves(self, at: Boundary) -> bool:
+        """After a skipped update the weights are in doubt, so no good checkpoint gives way."""
+        every = 0 if at.metrics.get("updates/skipped") else self.config.checkpoint.every
+        return self._is_due(at.step, every)
+
     def _save(self, at: Boundary) -> Metrics:
         started = time.perf_counter()
+        self.learner.descent.check(at.state)
         progress = self.identity | {"stream": at.stream, "metrics": at.metrics}
         self.checkpoints.wait()  # Until then, the list of steps is ahead of the disk.
         self.stream.release(min(self.checkpoints.steps(), default=0))
         self.checkpoints.save(at.step, at.state, progress)
+        if self.settings.is_behind(at.step):
+            self.checkpoints.wait()
+            self.settings.catch_up()
         return {"time/checkpoint": time.perf_counter() - started}
 
     def _rescue(self, at: Boundary, cause: BaseException) -> None:
@@ -142,6 +154,7 @@ class Loop:
         try:
             self._save(at)
             self.checkpoints.wait()
+            self.settings.note_save(at.step)
             log.info("saved step %d", at.step)
         except RunError as error:
             if error is not cause:

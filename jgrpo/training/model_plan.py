@@ -1,7 +1,6 @@
 """A model as it will lie on the devices, before any weight is loaded."""
 
 import dataclasses
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,11 +22,12 @@ from jgrpo.models.peft import lora_of, warn_of_another_base
 from jgrpo.models.tokenizer import Tokenizer
 from jgrpo.models.vocabulary import grown
 from jgrpo.models.weights import param_shapes
+from jgrpo.terminal import get_logger
 from jgrpo.tools.catalogue import Catalogue
 from jgrpo.training.kernels import with_checked_kernel
 from jgrpo.userfiles import read_json
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,5 @@
 """A run's data, described for a person."""
 
-import logging
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,11 +9,11 @@ from jgrpo.config.schema import Config
 from jgrpo.data.loading import Loader
 from jgrpo.data.mixture import Part
 from jgrpo.models.tokenizer import Tokenizer
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _PERCENTILES = {"min": 0, "median": 50, "90%": 90, "99%": 99, "max": 100}
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def show_data(config: Config) -> None:
@@ -30,8 +28,7 @@ def show_data(config: Config) -> None:
                 *_facts(part, list(map(str, config.reward.functions))),
             ]
             lines += _samples(part, loader.tokenizer, config.console.samples)
-            # Escaped, so that a file's control characters cannot act on the terminal.
-            log.info("%s\n", _CONTROL.sub(lambda match: repr(match[0])[1:-1], "\n".join(lines)))
+            log.info("%s\n", "\n".join(lines))
 
 
 def _facts(part: Part, functions: list[str]) -> Iterator[str]:

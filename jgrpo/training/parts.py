@@ -1,7 +1,6 @@
 """What a kind of training brings to a run, and the parts that all kinds build alike."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,11 +14,12 @@ from jgrpo.rollout.collector import Collector
 from jgrpo.rollout.engine import Engine, Sampler
 from jgrpo.rollout.scoring import Scorer
 from jgrpo.rollout.source import Source
+from jgrpo.terminal import get_logger
 from jgrpo.training.evaluation import Evaluation
 from jgrpo.training.loop import Learner
 from jgrpo.training.pretrained import Pretrained
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 
 class Parts(NamedTuple):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 
 from jgrpo.config.schema import Config
+from jgrpo.config.validation import MAX_RESPONSES
 from jgrpo.data.loading import Loader, warn_about
 from jgrpo.data.mixture import Mixture
 from jgrpo.data.prompts import Style
@@ -86,6 +87,11 @@ class Sizer(NamedTuple):
 
     def for_evaluation(self, prompt: int, count: int) -> Sampling:
         own = self.config.eval
+        if count * own.samples > MAX_RESPONSES:
+            raise InputError(
+                f"{count:,} held-out problems x eval.samples is {count * own.samples:,} responses "
+                f"at once, and must be at most {MAX_RESPONSES:,}; see the count of data.eval"
+            )
         new = own.max_new_tokens or self.config.rollout.max_new_tokens
         distribution = Distribution(temperature=own.temperature, top_p=own.top_p, top_k=own.top_k)
         return self.sampling(prompt, count, own.samples, new, distribution)

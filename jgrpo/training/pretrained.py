@@ -1,11 +1,13 @@
 """The weights that a run takes from its model's files: frozen, trained, and the KL reference."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 
 from jgrpo import hosts
 from jgrpo.config.schema import Config
+from jgrpo.errors import InputError
 from jgrpo.models.architecture import read_architecture
 from jgrpo.models.decoder import Params
 from jgrpo.models.hub import ADAPTER_TENSORS, WEIGHT_FILES, adapter_folder, model_folder
@@ -13,7 +15,7 @@ from jgrpo.models.lora import init_adapter, overlay
 from jgrpo.models.peft import load_adapter
 from jgrpo.models.vocabulary import with_new_rows
 from jgrpo.models.weights import fingerprint, load_params, narrow_params, param_shapes
-from jgrpo.training.checksums import array_checksum
+from jgrpo.training.checksums import array_checksum, is_finite
 from jgrpo.training.model_plan import ModelPlan
 
 
@@ -37,17 +39,25 @@ class Pretrained:
         config, shapes = self._config, self._plan.trained_shapes
         if config.lora.adapter:
             folder = hosts.together(lambda: adapter_folder(config.lora.adapter))
-            _check_same_everywhere(folder, ADAPTER_TENSORS)
-            return hosts.together(lambda: load_adapter(folder, shapes))
+            return _read(folder, ADAPTER_TENSORS, lambda: load_adapter(folder, shapes))
         return init_adapter(shapes, config.seed) if self._plan.lora else self._load(shapes)
 
     def _load(self, shapes: Params) -> Params:
         folder = hosts.together(lambda: model_folder(self._config.model.name, weights=True))
-        _check_same_everywhere(folder, WEIGHT_FILES)
         if not (tokenizer := self._plan.tokenizer).added:
-            return hosts.together(lambda: load_params(folder, shapes))
+            return _read(folder, WEIGHT_FILES, lambda: load_params(folder, shapes))
         before = param_shapes(self._plan.model.clone(architecture=read_architecture(folder)))
-        return with_new_rows(hosts.together(lambda: load_params(folder, before)), shapes, tokenizer)
+        params = _read(folder, WEIGHT_FILES, lambda: load_params(folder, before))
+        return with_new_rows(params, shapes, tokenizer)
+
+
+def _read(folder: Path, pattern: str, load: Callable[[], Params]) -> Params:
+    """Loads weights that must be finite, from files that must be the same on every host."""
+    _check_same_everywhere(folder, pattern)
+    params = hosts.together(load)
+    if not is_finite(params):
+        raise InputError(f"the weights in {folder} hold an infinity or a NaN")
+    return params
 
 
 def _check_same_everywhere(folder: Path, pattern: str) -> None:

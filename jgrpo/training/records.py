@@ -19,6 +19,9 @@ from jgrpo.errors import InputError, RunError
 from jgrpo.reporting.lines import Watcher
 from jgrpo.rollout.engine import Response
 from jgrpo.rollout.filtering import Verdict
+from jgrpo.terminal import get_logger
+
+log = get_logger(__name__)
 
 _TRACES_PER_FILE = 10_000
 
@@ -40,23 +43,32 @@ def append_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
         raise RunError(f"cannot write {path}: {error.strerror}") from error
 
 
-def _cut_after(path: Path, step: int) -> tuple[int, int]:
+def _cut_after(path: Path, step: int) -> list[int]:
     """Removes the lines of later steps, and one that was left unfinished.
 
     Returns:
-      The number of lines that stay, and the step of the last.
+      The step of each line that stays.
     """
-    size, count, last = 0, 0, -1
+    size, steps = 0, []
     with path.open("rb") as file:
-        for line in file:
+        for number, line in enumerate(file, 1):
             try:
                 if not line.endswith(b"\n") or (own := json.loads(line)["step"]) > step:
                     break
             except (ValueError, LookupError, TypeError):
-                raise InputError(f"{path}, line {count + 1} is damaged; remove it") from None
-            size, count, last = size + len(line), count + 1, own
+                raise InputError(f"{path}, line {number} is damaged; remove it") from None
+            size += len(line)
+            steps.append(own)
     os.truncate(path, size)
-    return count, last
+    return steps
+
+
+def _warn_of_gap(place: Path, missing: Sequence[int]) -> None:
+    if missing:
+        steps = f"step {missing[0]}"
+        if len(missing) > 1:
+            steps = f"{len(missing)} steps, from {missing[0]} to {missing[-1]}"
+        log.warning("%s has no record of %s, and goes on after that gap", place, steps)
 
 
 def saved_steps(workdir: Path) -> list[int]:
@@ -73,9 +85,10 @@ class MetricsLog:
         """`resumed_step` is -1 for a run that starts afresh."""
         path = self._path = workdir / "metrics.jsonl"
         self.watchers: list[Watcher] = []
-        self.last_step = hosts.from_leader(
-            lambda: _cut_after(path, resumed_step)[1] if path.exists() else -1
-        )
+        steps = hosts.from_leader(lambda: _cut_after(path, resumed_step) if path.exists() else [])
+        self.last_step = max(steps, default=-1)
+        # The checkpoint holds the line of its own step.
+        _warn_of_gap(path, sorted(set(range(1, resumed_step)).difference(steps)))
 
     def write(self, step: int, metrics: dict[str, Any]) -> None:
         line = {"step": step} | dict(sorted(metrics.items()))
@@ -106,14 +119,14 @@ class TraceLog:
 
     def __init__(self, workdir: Path, resumed_step: int, model_name: str) -> None:
         self._folder, self._model_name = workdir / "traces", model_name
-        self._written = 0
+        self._written = self._last_step = 0
         hosts.from_leader(lambda: self._cut_after(resumed_step))
 
     def _cut_after(self, step: int) -> None:
         for path in sorted(self._folder.glob("run_rollouts_*.jsonl"), reverse=True):
-            count, _ = _cut_after(path, step)
-            if count:
-                self._written = int(path.stem.rpartition("_")[2]) * _TRACES_PER_FILE + count
+            if steps := _cut_after(path, step):
+                self._written = int(path.stem.rpartition("_")[2]) * _TRACES_PER_FILE + len(steps)
+                self._last_step = steps[-1]
                 break
             path.unlink()
 
@@ -121,6 +134,8 @@ class TraceLog:
         hosts.from_leader(lambda: self._write(step, verdicts))
 
     def _write(self, step: int, verdicts: Sequence[Verdict]) -> None:
+        _warn_of_gap(self._folder, range(self._last_step + 1, step))
+        self._last_step = step
         if not self._written:
             metadata = {
                 "run_name": "run",

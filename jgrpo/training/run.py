@@ -1,34 +1,37 @@
 """A run from start to end: its parts are built, it starts or resumes, and it is exported."""
 
 import contextlib
+import dataclasses
 import functools
-import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 
 from jgrpo import hosts, interrupts, runtime
 from jgrpo.config.idle import warn_of_idle_settings
 from jgrpo.config.schema import Config
-from jgrpo.errors import InputError, RunError, require_extra
+from jgrpo.errors import RunError, require_extra
 from jgrpo.reporting.watchers import start_watchers
+from jgrpo.terminal import get_logger
 from jgrpo.training import grpo
 from jgrpo.training import workdir as workdirs
 from jgrpo.training.advice import advice
-from jgrpo.training.checkpoints import Checkpoints
+from jgrpo.training.capacity import check_capacity
+from jgrpo.training.checkpoints import Progress
+from jgrpo.training.history import History, SettingsLog, check_for_updates
 from jgrpo.training.loop import Boundary, Loop
 from jgrpo.training.model_plan import on_devices
 from jgrpo.training.optimizer import init_state, state_shapes
+from jgrpo.training.ownership import open_checkpoints, training_changes
 from jgrpo.training.parts import Parts, hold, warn_of_idle_keys
 from jgrpo.training.plan import Setup, check_length, last_step, make_plan
 from jgrpo.training.pretrained import Pretrained
 from jgrpo.training.records import MetricsLog
 from jgrpo.training.snapshot import Snapshot
-from jgrpo.training.storage import check_shared, checkpoint_folder
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 AnySetup = TypeVar("AnySetup", bound=Setup)
 
@@ -57,6 +60,7 @@ def carry_out(
     if config.wandb.project:
         hosts.from_leader(lambda: require_extra("wandb", "wandb", "wandb.project"))
     workdirs.check_hosts_agree(config, plan)
+    hosts.together(lambda: check_capacity(config, plan, remedy))
     plan = on_devices(config, plan, plan.pack_length)
     with runtime.explaining_memory(remedy), contextlib.ExitStack() as resources:
         parts = build(config, plan, workdir, resources)
@@ -74,17 +78,18 @@ class _Run:
         resources: contextlib.ExitStack,
         parts: Parts,
     ) -> None:
-        self.config, self.plan, self.workdir, self.resources = config, plan, workdir, resources
+        hold(resources, lambda: workdirs.claim(workdir))
+        self.config, self.checkpoints, self.origin = open_checkpoints(config, workdir, resources)
+        self.plan, self.workdir, self.resources = plan, workdir, resources
         self.parts, self.stream = parts, parts.stream
+        self._holder = config.checkpoint.dir or str(workdir.resolve())
 
     def complete(self) -> Snapshot:
-        config, plan, workdir = self.config, self.plan, self.workdir
-        hold(self.resources, lambda: workdirs.claim(workdir))
-        checkpoints, pretrained = self._checkpoints(workdir), Pretrained(config, plan)
+        config, plan, workdir, checkpoints = self.config, self.plan, self.workdir, self.checkpoints
+        pretrained = Pretrained(config, plan)
         identity = workdirs.identity(config, plan, workdir) | pretrained.checksums
-        start = self._resume(checkpoints, identity, workdir) or self._start(pretrained)
-        hosts.from_leader(lambda: workdirs.write_config(workdir, config))
-
+        start, saved = self._resume(identity) or self._start(pretrained, identity)
+        settings = self._settle_in(start, saved, identity)
         loop = Loop(
             config=config,
             epoch=plan.epoch,
@@ -93,8 +98,9 @@ class _Run:
             learner=self.parts.learner(pretrained, start.step),
             evaluation=self.parts.evaluation,
             checkpoints=checkpoints,
-            identity=identity,
+            identity=identity | {"history": dataclasses.asdict(settings.history)},
             metrics=self._metrics(start.step),
+            settings=settings,
             profile_folder=workdir / "profile",
         )
         with interrupts.watching():
@@ -102,10 +108,32 @@ class _Run:
         if shortage := self.stream.shortage():
             log.info("%s", shortage)
         plan.tokenizer.use_template(plan.style.own_template)
+        if end.step == start.step:  # The export describes the steps that were trained.
+            plan = dataclasses.replace(plan, export_fields=saved.get("export_fields", {}))
         snapshot = Snapshot(plan, str(identity["model"]), end.state.params, pretrained.frozen)
         if end.step:
+            is_untrained = not end.state.moments.count
+            hosts.from_leader(lambda: check_for_updates(workdir, settings.history, is_untrained))
             self._export(snapshot, end.step)
+            settings.note_export(end.step)
         return snapshot
+
+    def _settle_in(self, start: Boundary, saved: Progress, identity: Progress) -> SettingsLog:
+        """The run's first writes, which wait until nothing can refuse it."""
+        is_new_branch = self.origin is not self.checkpoints
+        history = History.of(start.step, saved) if start.step else History.new(identity)
+        if is_new_branch:
+            history = history.branched(str(self.origin.folder), start.step)
+            saved = saved | {"workdir": identity["workdir"], "history": dataclasses.asdict(history)}
+        if not self._is_finished(start.step):
+            history = history.continued(start.step, saved, identity)
+        settings = SettingsLog(self.workdir, history, start.step, saved, identity)
+        if self.config.checkpoint.dir:
+            hosts.from_leader(lambda: self.checkpoints.lease.take(self.workdir))
+        if is_new_branch:  # The other run may remove its copy at any time.
+            self.checkpoints.save(start.step, start.state, saved)
+            self.checkpoints.wait()
+        return settings
 
     def _metrics(self, done: int) -> MetricsLog:
         metrics = MetricsLog(self.workdir, done or -1)
@@ -113,28 +141,10 @@ class _Run:
         hosts.from_leader(lambda: metrics.watchers.extend(start_watchers(*arguments)))
         return metrics
 
-    def _checkpoints(self, workdir: Path) -> Checkpoints:
-        settings = self.config.checkpoint
-        folder = hosts.together(lambda: checkpoint_folder(workdir, settings.dir))
-        if settings.dir and not settings.dir.startswith("gs://"):
-            local, own = Path(folder), workdir.resolve()
-            if local == own or local.is_relative_to(own / "export"):
-                raise InputError(f"checkpoint.dir must be a folder of its own, unlike {local}")
-            hold(self.resources, lambda: workdirs.lock(local))
-        if jax.process_count() > 1:
-            check_shared(folder)
-        checkpoints = Checkpoints(folder, settings.keep)
-        self.resources.callback(checkpoints.close)
-        steps = checkpoints.steps()
-        hosts.from_leader(lambda: workdirs.check_checkpoints(workdir, self.config, steps))
-        return checkpoints
-
-    def _resume(
-        self, checkpoints: Checkpoints, identity: dict[str, Any], workdir: Path
-    ) -> Boundary | None:
-        check = functools.partial(workdirs.check_resume, current=identity, workdir=workdir)
+    def _resume(self, identity: Progress) -> tuple[Boundary, Progress] | None:
+        check = functools.partial(workdirs.check_resume, current=identity, holder=self._holder)
         shapes = state_shapes(self.plan.trained_shapes, self.plan.model.layout)
-        if not (newest := checkpoints.restore_newest(shapes, check)):
+        if not (newest := self.origin.restore_newest(shapes, check)):
             return None
         step, state, saved = newest
         self.stream.set_state(saved["stream"])
@@ -142,14 +152,19 @@ class _Run:
             self.stream.forget_responses()
         self._check_length(step)
         log.info("resuming after step %d", step)
-        if step >= last_step(self.config, self.plan.epoch, step, self.stream.position):
+        if self._is_finished(step):
             log.info("that was its last: for more, raise num_steps or choose a new workdir")
-        return Boundary(step, state, self.stream.get_state(), saved.get("metrics", {}))
+            if unused := sorted(training_changes(saved, self.config)):
+                log.warning("no step is left to train, so %s changed nothing", ", ".join(unused))
+        return Boundary(step, state, self.stream.get_state(), saved.get("metrics", {})), saved
 
-    def _start(self, pretrained: Pretrained) -> Boundary:
+    def _start(self, pretrained: Pretrained, identity: Progress) -> tuple[Boundary, Progress]:
         self._check_length(0)
         state = init_state(pretrained.trained(), self.plan.model.layout)
-        return Boundary(0, state, self.stream.get_state(), {})
+        return Boundary(0, state, self.stream.get_state(), {}), identity
+
+    def _is_finished(self, done: int) -> bool:
+        return done >= last_step(self.config, self.plan.epoch, done, self.stream.position)
 
     def _check_length(self, done: int) -> None:
         # By the prompts drawn, not those used: the ones in flight must be within the run too.

@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import safetensors
-from flax.traverse_util import unflatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jgrpo import hosts
 from jgrpo.config.schema import ExportConfig
@@ -42,13 +44,25 @@ class Snapshot(NamedTuple):
 
     def _write(self, settings: ExportConfig, target: Path) -> None:
         plan, dtype, params = self.plan, settings.dtype, self.trained
-        if plan.lora and settings.format == "adapter":
+        is_adapter = settings.format == "adapter"
+        if plan.lora and not is_adapter:
+            params = unflatten_dict(dict(merged(jax.device_get(self.weights), plan.lora.scale)))
+        _check_range(params, dtype)
+        if plan.lora and is_adapter:
             export_adapter(params, plan.lora, self.name, target, dtype, tokenizer=plan.tokenizer)
             return
-        if plan.lora:
-            params = unflatten_dict(dict(merged(jax.device_get(self.weights), plan.lora.scale)))
         fields = plan.export_fields
         export_model(params, plan.folder, target, dtype, tokenizer=plan.tokenizer, fields=fields)
+
+
+def _check_range(params: Params, dtype: str) -> None:
+    """A weight beyond its type's range would be written as an infinity."""
+    for name, array in flatten_dict(params, sep=".").items():
+        if not (largest := float(np.abs(array).max())) <= float(jnp.finfo(dtype).max):
+            raise RunError(
+                f"nothing was exported, because {name} reaches {largest:.3g}, which {dtype} cannot "
+                "hold; choose another export.dtype, or train at a lower optimizer.learning_rate"
+            )
 
 
 def check_export(plan: ModelPlan, settings: ExportConfig, target: Path) -> None:

@@ -1,9 +1,11 @@
-"""The folder that checkpoints go to, and what several hosts need of it."""
+"""The folder that checkpoints go to, which run holds it, and what several hosts need of it."""
 
+import contextlib
 import dataclasses
 import re
 import secrets
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from jgrpo import hosts
-from jgrpo.errors import InputError, require_extra
+from jgrpo.errors import InputError, RunError, require_extra
 
 _SHARING_DELAY = 65  # Seconds. By default, NFS caches what a folder lacks for up to 60.
 
@@ -32,11 +34,9 @@ def check_shared(folder: epath.Path) -> None:
     mark = folder / f".shared-{hosts.from_leader(lambda: secrets.token_hex(8))}"
 
     def write() -> None:
-        try:
+        with _explaining(folder):
             folder.mkdir(parents=True, exist_ok=True)
             mark.write_text("")
-        except Exception as error:  # Of the disk, or of a cloud's client.
-            raise InputError(f"cannot keep checkpoints in {folder}: {cause_of(error)}") from error
 
     def look() -> None:
         for _ in range(_SHARING_DELAY):  # A network file system may show a new file late.
@@ -89,3 +89,46 @@ def impatient_handlers() -> dict[str, Any]:
 def cause_of(error: Exception) -> str:
     """Without the source locations that TensorStore appends."""
     return re.split(r" \[\w[\w ]*='", f"{type(error).__name__}: {error}")[0][:600]
+
+
+class Lease:
+    """A file in `checkpoint.dir` that names the workdir whose run saves there.
+
+    No lock reaches across machines, so a run also reads it before each save.
+    """
+
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder, self._path = folder, folder / ".owner"
+        self._ours = ""
+
+    def holder(self) -> str:
+        """Empty if no run has taken it."""
+        return self._read().partition(" ")[2]
+
+    def take(self, workdir: Path) -> None:
+        """The token tells apart machines whose workdirs have the same path."""
+        self._ours = f"{secrets.token_hex(8)} {workdir.resolve()}"
+        with _explaining(self._folder):
+            self._path.write_text(self._ours)
+
+    def check(self) -> None:
+        """Raises if it was taken, and has since gone to another run."""
+        if self._ours and self._read() not in (self._ours, ""):
+            raise RunError(
+                f"the run in {self.holder()} has started to use {self._folder}, so this one stops "
+                "without saving; give each run a checkpoint.dir of its own"
+            )
+
+    def _read(self) -> str:
+        try:
+            return self._path.read_text()
+        except Exception:  # If the folder itself is at fault, using its checkpoints will say so.
+            return ""
+
+
+@contextlib.contextmanager
+def _explaining(folder: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Of the disk, or of a cloud's client.
+        raise InputError(f"cannot keep checkpoints in {folder}: {cause_of(error)}") from error

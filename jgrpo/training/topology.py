@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 import jax
+import psutil
 from jax.experimental import topologies
 
 from jgrpo.errors import InputError, require_extra
@@ -60,5 +61,4 @@ def tpu_slice(name: str) -> Hardware:
 def local_hardware() -> Hardware:
     if statistics := jax.local_devices()[0].memory_stats():
         return Hardware(jax.devices(), statistics["bytes_limit"])
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return Hardware(jax.devices(), memory // jax.local_device_count())
+    return Hardware(jax.devices(), psutil.virtual_memory().total // jax.local_device_count())

@@ -1,7 +1,6 @@
 """The update and the sampler, timed on a random model. It needs no file and no network."""
 
 import dataclasses
-import logging
 import statistics
 import time
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from jgrpo.models.weights import narrow_params, param_shapes
 from jgrpo.ops.losses import Objective
 from jgrpo.ops.sampling import Distribution
 from jgrpo.rollout import decoding
+from jgrpo.terminal import get_logger
 from jgrpo.training.gradient import Policy
 from jgrpo.training.kernels import with_checked_kernel
 from jgrpo.training.model_plan import describe_devices, make_model
@@ -26,7 +26,7 @@ from jgrpo.training.optimizer import init_state
 from jgrpo.training.throughput import Meter
 from jgrpo.training.update import Updater
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 QWEN3_06B = Architecture(
     vocab_size=151_936,

@@ -44,13 +44,10 @@ class Updater:
         reference: Params | None = None,
     ) -> None:
         self._policy, self._reference, layout = policy, reference, policy.model.layout
-        self._descent = Descent(layout, optimizer, accumulator(policy, objective), frozen or {})
+        self.descent = Descent(layout, optimizer, accumulator(policy, objective), frozen or {})
         self._config, self._pack_length = config, pack_length
         self._rows = config.microbatch_size * layout.replicas
         self._feed = Feed(layout, length=pack_length, rows=self._rows)
-
-    def weights(self, state: TrainState) -> Params:
-        return self._descent.weights(state)
 
     def update(
         self, state: TrainState, groups: Sequence[Group], rate: float, rng: np.random.Generator
@@ -63,7 +60,8 @@ class Updater:
             idle = ["loss", "grad_norm", "updates/applied", "updates/skipped", "tokens/trained"]
             return state, dict.fromkeys(idle, 0) | {"mismatch/mean_abs": 0}
         count = min(self._config.minibatches, len(groups))
-        minibatches = [self._prepare(self.weights(state), groups[i::count]) for i in range(count)]
+        params = self.descent.weights(state)
+        minibatches = [self._prepare(params, groups[i::count]) for i in range(count)]
         results: list[dict[str, float]] = []
         skipped = 0
         for _ in range(self._config.epochs):
@@ -98,4 +96,4 @@ class Updater:
         self, state: TrainState, minibatch: _Minibatch, rate: float, may_stop: bool
     ) -> tuple[TrainState, dict[str, float], bool]:
         batches = [(*microbatch, minibatch.totals) for microbatch in minibatch.microbatches]
-        return self._descent.step(state, batches, rate, may_stop=may_stop)
+        return self.descent.step(state, batches, rate, may_stop=may_stop)

@@ -3,25 +3,29 @@
 import contextlib
 import dataclasses
 import json
-import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 import jax
+from etils import epath
 
 from jgrpo import hosts
 from jgrpo.config.keys import flatten
 from jgrpo.config.recorded import is_workdir, settings_of
 from jgrpo.config.schema import Config
-from jgrpo.errors import InputError, RunError
+from jgrpo.data.readers.files import file_hash
+from jgrpo.errors import InputError
 from jgrpo.models.hub import lasting_name
+from jgrpo.terminal import get_logger
+from jgrpo.training.history import read_history, settings_in
 from jgrpo.training.plan import Setup
 from jgrpo.training.records import saved_steps
-from jgrpo.userfiles import read_json
+from jgrpo.training.storage import Lease
+from jgrpo.userfiles import read_json, split_function
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 # With another value of one of these, the responses in the buffer are not the ones asked for.
 _SAMPLING_KEYS = (
@@ -33,6 +37,8 @@ _SAMPLING_KEYS = (
 @contextlib.contextmanager
 def claim(workdir: Path) -> Iterator[None]:
     """Creates the workdir and keeps other runs out. A folder with other contents is refused."""
+    if other := enclosing_run(workdir.resolve()):
+        raise InputError(f"{workdir} is among the files of {other}; choose another --workdir")
     if (workdir / "config.json").exists():
         if not is_workdir(workdir):
             raise InputError(f"{workdir / 'config.json'} is not a run's; choose another --workdir")
@@ -40,6 +46,17 @@ def claim(workdir: Path) -> Iterator[None]:
         raise InputError(f"{workdir / used[0]} is not a run's; choose another --workdir")
     with lock(workdir):
         yield
+
+
+def enclosing_run(folder: Path) -> Path | None:
+    """The workdir whose checkpoints or export `folder` is, or is part of."""
+    for part in (folder, *folder.parents):
+        if part.name.isdecimal() and (holder := Lease(epath.Path(part.parent)).holder()):
+            return Path(holder)
+        with contextlib.suppress(InputError):  # A config.json that cannot be read is not a run's.
+            if part.name in ("checkpoints", "export") and is_workdir(part.parent):
+                return part.parent
+    return None
 
 
 def lock(folder: Path) -> contextlib.AbstractContextManager:
@@ -53,15 +70,6 @@ def lock(folder: Path) -> contextlib.AbstractContextManager:
         raise InputError(f"cannot use the folder {folder}: {error.strerror}") from error
 
 
-def write_config(workdir: Path, config: Config) -> None:
-    scratch = workdir / ".config.json"
-    try:
-        scratch.write_text(json.dumps(settings_of(config), indent=2) + "\n")
-    except OSError as error:
-        raise RunError(f"cannot write to {workdir}: {error.strerror}") from error
-    scratch.replace(workdir / "config.json")
-
-
 def identity(config: Config, plan: Setup, workdir: Path) -> dict[str, Any]:
     """What a checkpoint records about its run, beside the checksums of the weights that stay."""
     return {
@@ -69,6 +77,7 @@ def identity(config: Config, plan: Setup, workdir: Path) -> dict[str, Any]:
         "prompts_sha256": plan.prompts_sha256,
         "model": lasting_name(config.model.name),
         "answers_sha256": plan.answers_sha256,
+        "reward_sha256": _reward_hashes(config),
         "workdir": str(workdir.resolve()),
         "lora": plan.lora and dataclasses.asdict(plan.lora),
         "architecture": json.loads(json.dumps(dataclasses.asdict(plan.model.architecture))),
@@ -77,6 +86,13 @@ def identity(config: Config, plan: Setup, workdir: Path) -> dict[str, Any]:
         "added_tokens": list(plan.tokenizer.added),
         "export_fields": plan.export_fields,
     }
+
+
+def _reward_hashes(config: Config) -> list[str]:
+    """Of the files that hold the reward functions. Only the leader runs those."""
+    specs = [own.target for own in config.reward.functions if isinstance(own.target, str)]
+    paths = [split_function(spec, "reward.function")[0] for spec in specs]
+    return hosts.from_leader(lambda: [file_hash(path) for path in paths if path.exists()])
 
 
 def check_hosts_agree(config: Config, plan: Setup) -> None:
@@ -94,7 +110,7 @@ def check_hosts_agree(config: Config, plan: Setup) -> None:
 
 
 def recorded_checkpoint_dir(workdir: Path) -> str:
-    """`checkpoint.dir`, as the workdir's latest run had it."""
+    """`checkpoint.dir`, as the workdir's latest command had it."""
     path = workdir / "config.json"
     return read_json(path).get("checkpoint", {}).get("dir", "") if path.exists() else ""
 
@@ -105,12 +121,13 @@ def check_checkpoints(workdir: Path, config: Config, steps: Sequence[int]) -> No
         return
     before = recorded_checkpoint_dir(workdir)
     now, saved = settings_of(config)["checkpoint"]["dir"], saved_steps(workdir)
-    if before != now and max(steps, default=0) < max(saved, default=0):
+    whole = read_history(workdir).get("saved_step", 0)  # The metrics show no save at a stop.
+    if before != now and max(steps, default=0) < (last := max([*saved, whole])):
         raise InputError(
             f"checkpoint.dir was {before!r} and is now {now!r}, which lacks this run's checkpoint "
-            f"of step {saved[-1]}. Copy it there, or choose a new --workdir"
+            f"of step {last}. Copy it there, or choose a new --workdir"
         )
-    if not steps and (len(saved) > 1 or (workdir / "export").exists()):
+    if not steps and (whole or len(saved) > 1 or (workdir / "export").exists()):
         raise InputError(
             f"the checkpoints of the run in {workdir} are gone, and starting again would overwrite "
             "its records and its export. Choose a new --workdir"
@@ -126,9 +143,14 @@ def _differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str
     }
 
 
-def check_resume(saved: dict[str, Any], current: dict[str, Any], workdir: Path) -> None:
-    """Refuses to continue a different run."""
-    changes = _differences(saved["config"], current["config"])
+def changed_settings(saved: dict[str, Any], settings: dict[str, Any]) -> dict[str, str]:
+    """By key, a phrase for each of the settings that differs from the checkpoint's."""
+    return _differences(settings_in(saved), settings)
+
+
+def check_resume(saved: dict[str, Any], current: dict[str, Any], holder: str) -> None:
+    """Refuses to continue a different run. `holder` is the folder that the user would change."""
+    changes = changed_settings(saved, current["config"])
     fixed = {
         "seed": True,
         "model.name": saved["model"] != current["model"],
@@ -151,18 +173,21 @@ def check_resume(saved: dict[str, Any], current: dict[str, Any], workdir: Path) 
         ]
         refused += ["the training prompts differ", *causes]
     if refused:
+        flags = "--workdir" + " and checkpoint.dir" * (holder != current["workdir"])
         raise InputError(
-            f"{workdir} holds a different run: {'; '.join(refused)}. Choose a new --workdir"
+            f"{holder} holds a different run: {'; '.join(refused)}. Choose a new {flags}"
         )
 
 
 def report_changes(saved: dict[str, Any], current: dict[str, Any]) -> bool:
     """Logs the settings that may change and did. True if they outdate the buffer's responses."""
-    changes = _differences(saved["config"], current["config"])
+    changes = changed_settings(saved, current["config"])
     for change in changes.values():
         log.info("changed since the checkpoint: %s", change)
     if saved.get("answers_sha256", current["answers_sha256"]) != current["answers_sha256"]:
         log.warning("the training prompts are those of the checkpoint, but their answers are not")
+    if saved.get("reward_sha256", current["reward_sha256"]) != current["reward_sha256"]:
+        log.warning("the code of reward.function has changed since the checkpoint")
     if saved.get("workdir", current["workdir"]) != current["workdir"]:
         log.warning("this continues from a checkpoint that the run in %s wrote", saved["workdir"])
     return any(key in changes for key in _SAMPLING_KEYS)

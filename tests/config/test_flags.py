@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from jgrpo.config.flags import parse_flags
@@ -67,6 +69,13 @@ def test_the_base_preset_is_neutral():
         ("--config.rollout.top_k=1", "nothing can be learnt"),
         ("--config.trainer.minibatches=17", "exceeds rollout.prompts_per_step"),
         ("--config.trainer.pack_length=8", "cannot hold"),
+        ("--config.trainer.pack_length=100000000", "pack_length must be at most 524288"),
+        ("--config.rollout.group_size=1000000", "group_size must be at most 16384"),
+        ("--config.rollout.prompts_per_step=1000000", "8,000,000 responses .* at most 524,288"),
+        ("--config.stream.async_steps=9999", "1,280,000 responses .* at most 524,288"),
+        ("--config.trainer.microbatch_size=1000000", "microbatch_size must be at most 4096"),
+        ("--config.lora.rank=1000000", "lora.rank must be at most 4096"),
+        ("--config.eval.samples=1000000", "eval.samples must be at most 16384"),
         ("--config.num_steps=3 --config.num_epochs=1", "both set"),
         ("--config.num_steps=0 --config.data.eval=", "only evaluates"),
         ("--config.model.name=", "set --config.model.name"),
@@ -133,6 +142,23 @@ def test_a_setting_without_effect_is_reported():
         "loss.kl_estimator",
         "loss.clip_low",
     ]
+
+
+@pytest.mark.parametrize(
+    ("setting", "remedy", "warning"),
+    [
+        ("loss.kind=gspo", "trainer.minibatches=2", "gradient of grpo.*trainer.minibatches"),
+        ("loss.kind=cispo", "trainer.epochs=2", "gradient of dapo.*trainer.epochs"),
+        ("loss.kl_estimator=k1 loss.kl_coef=0.1", "loss.kl_estimator=k2", "gradient is 0; k2"),
+        ("optimizer.learning_rate=0", "num_steps=0", "no step changes the weights"),
+        ("loss.advantage_eps=1e-4 loss.kind=dr_grpo", "loss.advantages=standard", "eps has no eff"),
+    ],
+)
+def test_a_value_that_does_less_than_it_says_is_reported(setting, remedy, warning):
+    flags = [f"--config.{flag}" for flag in setting.split()]
+    (line,) = idle_settings(parse(*flags))
+    assert re.search(warning, line)
+    assert idle_settings(parse(*flags, f"--config.{remedy}")) == []
 
 
 def test_each_engine_reports_the_settings_that_are_not_its_own():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jgrpo.config.schema import LossConfig
-from jgrpo.ops.losses import Logprobs, Objective, Totals, policy_loss
+from jgrpo.ops.losses import Logprobs, Objective, Totals, kl_estimate, policy_loss
 from jgrpo.training.methods import objective_of
 
 # Three sequences in two rows. The first has advantage 1 and ratios 1.5 and 1.1; the second, -2
@@ -123,3 +123,22 @@ def test_an_option_without_its_logprobs_is_refused(field):
     objective = dataclasses.replace(Objective(), **{field: 1.0})
     with pytest.raises(ValueError, match=field):
         policy_loss(Logprobs(NEW), ADVANTAGES, SEQUENCES, TOTALS, objective=objective)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "gradient"),
+    [("k1", 0.0), ("k2", 0.2218), ("ratio_k1", 0.2218), ("k3", 0.3)],
+)
+def test_the_expected_gradient_of_each_kl_estimator(estimator, gradient):
+    """For a coin with p = 0.8 against q = 0.5, by its logit.
+
+    KL(policy || reference) has p (1 - p) log 4, and KL(reference || policy) has p - q.
+    """
+
+    def expectation(logit):
+        logprobs = jax.nn.log_sigmoid(logit * np.float32([1, -1]))
+        old = jax.lax.stop_gradient(logprobs)
+        ratio = jax.numpy.exp(logprobs - old)
+        return jax.numpy.exp(old) @ kl_estimate(logprobs, log(0.5), ratio, estimator=estimator)
+
+    assert jax.grad(expectation)(log(4)) == pytest.approx(gradient, abs=1e-4)

@@ -95,3 +95,17 @@ def test_wandb_gets_the_metrics_and_one_run_for_a_workdir(train, tmp_path):
     for name in ("step", "reward/mean"):
         assert [row[name] for row in logged] == [line[name] for line in lines]
     assert logged[0]["hist/length.values"] == lines[0]["hist/length"]["counts"]
+
+
+@pytest.mark.slow
+def test_wandb_gets_changed_settings_only_if_they_train(train, tmp_path):
+    def rates(*more):
+        train(tmp_path, "data.eval=", "wandb.project=sums", *more)
+        records = list(offline_records(path := max(tmp_path.glob("wandb/offline-run-*/*.wandb"))))
+        path.unlink()
+        items = [item for r in records for item in (*r.run.config.update, *r.config.update)]
+        return [json.loads(x.value_json)["learning_rate"] for x in items if x.key == "optimizer"]
+
+    rates("num_steps=1")
+    assert rates("num_steps=1", "optimizer.learning_rate=0.02") == [0.01]
+    assert rates("num_steps=2", "optimizer.learning_rate=0.02") == [0.01, 0.02]

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-import logging
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,8 +13,9 @@ from jgrpo.errors import InputError
 from jgrpo.rewards import gym_server
 from jgrpo.rewards.http import Result
 from jgrpo.rewards.scores import RewardError
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 PAGE = 256  # Entries that are fetched, and held, at once.
 

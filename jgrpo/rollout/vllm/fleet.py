@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import heapq
 import itertools
-import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
@@ -23,8 +22,9 @@ from jgrpo.rollout.vllm.member import Member
 from jgrpo.rollout.vllm.needs import Needs
 from jgrpo.rollout.vllm.server import Server, ServerError
 from jgrpo.rollout.vllm.shelf import Shelf
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _OTHER_FILES = 512
 

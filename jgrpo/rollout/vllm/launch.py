@@ -1,7 +1,6 @@
 """Starting vLLM's engines on this machine, and always stopping them."""
 
 import contextlib
-import logging
 import os
 import re
 import shlex
@@ -18,8 +17,9 @@ from jgrpo.errors import InputError, install_command
 from jgrpo.processes import guard
 from jgrpo.rollout.vllm.needs import Needs
 from jgrpo.rollout.vllm.server import Server
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _GRACE = 15  # Seconds between SIGTERM and SIGKILL.
 _DEFAULTS = {"VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

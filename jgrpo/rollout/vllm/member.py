@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Callable
 
@@ -10,8 +9,9 @@ from jgrpo.errors import InputError
 from jgrpo.rollout.vllm.needs import Needs
 from jgrpo.rollout.vllm.server import Server, ServerError
 from jgrpo.rollout.vllm.shelf import Shelf, Weights
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 # In seconds.
 HEARTBEAT = 5.0  # A machine that vanishes closes no connection.

@@ -1,7 +1,6 @@
 """What a run needs of a server, how to start one that has it, and checking one that is running."""
 
 import dataclasses
-import logging
 import re
 import shlex
 import urllib.parse
@@ -13,8 +12,9 @@ from jgrpo.models.hub import lasting_name
 from jgrpo.models.tokenizer import Tokenizer
 from jgrpo.ops.sampling import Distribution
 from jgrpo.rollout.vllm.server import Server, ServerError, reading
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _TEXT = "So 12345 + 67 = 12,412.\n\n  def f(x): return x  # Größe, 数字"
 _NO_KEY = "it wants another API key than VLLM_API_KEY holds"

@@ -1,7 +1,6 @@
 """The last start-up check: with the same weights, a server's logprobs must be the trainer's."""
 
 import dataclasses
-import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,8 +11,9 @@ from jgrpo.rollout.engine import Request, Response, Result
 from jgrpo.rollout.vllm.completions import Completer
 from jgrpo.rollout.vllm.fleet import Fleet
 from jgrpo.rollout.vllm.needs import Needs
+from jgrpo.terminal import get_logger
 
-log = logging.getLogger(__name__)
+log = get_logger(__name__)
 
 _RESPONSES, _TOKENS = 4, 32
 
