@@ -36,6 +36,7 @@ _RESPELLINGS = {
     r"(?<=[\w)])\*\*(?=[\w(])": "^",
     r"(?<![\\a-z])pi\b": r"\\pi ",
 }
+_REPEATING = re.compile(r"(?<!\d)(\d{,99})\.(\d{,99})\\(?:overline|bar) ?(?:\{(\d{1,99})\}|(\d))")
 _SYMBOLS = str.maketrans(
     {"\N{MINUS SIGN}": "-", "π": r"\pi ", "∞": r"\infty ", "²": "^2", "³": "^3", "\n": " "}
     | {"\N{MULTIPLICATION SIGN}": r"\times ", "·": r"\cdot ", "≤": r"\le ", "≥": r"\ge "}
@@ -62,12 +63,19 @@ def _attempt(work: Callable[[], Any]) -> Any:
         return None
 
 
+def _as_fraction(repeating: re.Match[str]) -> str:
+    """A repeating decimal in LaTeX. math-verify reads its overline as an unknown."""
+    head, period = f"0{repeating[1]}{repeating[2]}", repeating[3] or repeating[4]
+    denominator = "9" * len(period) + "0" * len(repeating[2])
+    return f"\\frac{{{int(head + period) - int(head)}}}{{{denominator}}}"
+
+
 @functools.lru_cache(1024)
 def _parse(text: str, *, is_prose: bool = False) -> list[Any]:
     """The expression, if it has one, and its normalised text."""
     for pattern, latex in _RESPELLINGS.items():
         text = re.sub(pattern, latex, text)
-    text = text.translate(_SYMBOLS)
+    text = _REPEATING.sub(_as_fraction, text).translate(_SYMBOLS)
     parse = functools.partial(
         math_verify.parse,
         text if is_prose else f"\\boxed{{{text}}}",
@@ -79,20 +87,25 @@ def _parse(text: str, *, is_prose: bool = False) -> list[Any]:
     return _attempt(parse) or []
 
 
-def _value(expression: Any, seed: int) -> complex | None:
-    """With each unknown at a point that depends only on its name and `seed`."""
+def _value(expression: Any, seed: int) -> sympy.Expr | None:
+    """Its finite value, with each unknown at a point that depends only on its name and `seed`.
+
+    The value stays a sympy number, since answers such as 2^2005 are beyond a float's range.
+    """
 
     def point(unknown: Any) -> sympy.Float:
         return sympy.Float(random.Random(f"{unknown} {seed}").uniform(0.1, 0.6), 30)
 
     with contextlib.suppress(TypeError, AttributeError, OverflowError):
         unknowns = expression.atoms(sympy.Symbol, AppliedUndef)
-        return complex(expression.xreplace({x: point(x) for x in unknowns}).doit().evalf())
+        value = expression.xreplace({x: point(x) for x in unknowns}).doit().evalf()
+        if value.is_number and abs(value).is_Number and value.is_finite:
+            return value
     return None
 
 
-def _differ(one: complex | None, other: complex | None, tolerance: float) -> bool:
-    return one is not None and other is not None and abs(one - other) > tolerance * abs(one)
+def _differ(one: sympy.Expr | None, other: sympy.Expr | None, tolerance: float) -> bool:
+    return one is not None and other is not None and bool(abs(one - other) > tolerance * abs(one))
 
 
 def _sides(expression: Any) -> tuple[Any, Any] | None:
