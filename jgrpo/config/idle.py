@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence, Set
 
 from jgrpo.config.keys import keys_of
+from jgrpo.config.methods import method_of
 from jgrpo.config.schema import PYTHON_TOOL, Config
 from jgrpo.terminal import get_logger
 
@@ -84,8 +85,7 @@ def idle_settings(config: Config, *, is_jeton: bool = False) -> list[str]:
             ["loss.advantages", "loss.advantage_eps"],
         ),
         (
-            config.loss.advantages == "centered"
-            or (config.loss.kind == "dr_grpo" and not config.loss.advantages),
+            method_of(config.loss).advantages == "centered",
             "centered advantages are not divided by a deviation",
             ["loss.advantage_eps"],
         ),

@@ -13,6 +13,7 @@ from jgrpo.atropos.groups import Limits
 from jgrpo.atropos.server import serving
 from jgrpo.atropos.stream import AtroposStream
 from jgrpo.atropos.verdicts import Reader
+from jgrpo.config.methods import method_of
 from jgrpo.config.schema import Config
 from jgrpo.data.iterator import PromptIterator
 from jgrpo.errors import InputError
@@ -26,7 +27,6 @@ from jgrpo.training import console
 from jgrpo.training.descent import Descent
 from jgrpo.training.engines import make_engine, make_sampler, make_tools
 from jgrpo.training.evaluation import Evaluation
-from jgrpo.training.methods import method_of
 from jgrpo.training.optimizer import TrainState
 from jgrpo.training.parts import Parts, hold, make_evaluation, make_scorer
 from jgrpo.training.plan import Plan, epochs_of

@@ -47,12 +47,11 @@ class History:
     branched_from: dict[str, Any] | None = None  # The `dir` and `step` of another run's checkpoint.
 
     @classmethod
-    def new(cls, identity: Progress) -> "History":
-        return cls(_new_id(), [{"from_step": 1, "settings": _recorded(identity)}])
-
-    @classmethod
     def of(cls, step: int, progress: Progress) -> "History":
-        """A checkpoint that has none vouches only for the settings of its own step."""
+        """The history in `progress`. A new run or an old checkpoint has none, and starts one.
+
+        It starts at `step`, because a checkpoint vouches only for the settings of its own step.
+        """
         if "history" in progress:
             return cls(**progress["history"])
         span = {"from_step": step, "settings": _recorded(progress)}

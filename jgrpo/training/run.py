@@ -121,7 +121,7 @@ class _Run:
     def _settle_in(self, start: Boundary, saved: Progress, identity: Progress) -> SettingsLog:
         """The run's first writes, which wait until nothing can refuse it."""
         is_new_branch = self.origin is not self.checkpoints
-        history = History.of(start.step, saved) if start.step else History.new(identity)
+        history = History.of(max(start.step, 1), saved)
         if is_new_branch:
             history = history.branched(str(self.origin.folder), start.step)
             saved = saved | {"workdir": identity["workdir"], "history": dataclasses.asdict(history)}

@@ -35,9 +35,12 @@ def _tidy(text: str) -> str:
     return without_dollars(" ".join(text.casefold().split()).removesuffix("."))
 
 
+def is_text_or_number(ground_truth: Any) -> bool:
+    return isinstance(ground_truth, str | int) or as_number(ground_truth) is not None
+
+
 def read_text(ground_truth: Any) -> str:
-    is_value = isinstance(ground_truth, str | int) or as_number(ground_truth) is not None
-    if not is_value or not _tidy(str(ground_truth)):
+    if not is_text_or_number(ground_truth) or not _tidy(str(ground_truth)):
         raise InputError(f"needs text as the answer, not {ground_truth!r:.200}")
     return _tidy(str(ground_truth))
 

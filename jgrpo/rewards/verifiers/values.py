@@ -14,7 +14,7 @@ from jgrpo.rewards.verifiers.statements import (
     predicate,
     statements,
 )
-from jgrpo.rewards.verifiers.text import states
+from jgrpo.rewards.verifiers.text import is_text_or_number, states
 
 _PADDED = re.compile(r"0\d+")  # 0110 may be a code, and not the number 110.
 # Dates, times, scores and telephone numbers, in which a dash or a slash is no operator.
@@ -34,8 +34,7 @@ _SEVERAL = re.compile(r"(?<!\\);|(?<!\\),(?!\d{3})|\b(?:or|and)\b|\\q?quad")  # 
 
 
 def read_answer(ground_truth: Any) -> str:
-    is_value = isinstance(ground_truth, str | int) or numbers.as_number(ground_truth) is not None
-    if not (is_value and (text := str(ground_truth).strip())):
+    if not (is_text_or_number(ground_truth) and (text := str(ground_truth).strip())):
         raise InputError(f"needs text, a number or an expression, not {ground_truth!r:.200}")
     return marked_answer(text) or text
 
