@@ -9,7 +9,7 @@ from jgrpo.config.flags import read_flags
 from jgrpo.config.idle import warn_of_idle_settings
 from jgrpo.config.inference import EVALUATION_KEYS, machine_config
 from jgrpo.config.keys import flatten, keys_of
-from jgrpo.config.recorded import recorded_settings
+from jgrpo.config.recorded import is_workdir
 from jgrpo.config.schema import Config
 from jgrpo.errors import InputError, exit_on_error
 from jgrpo.terminal import get_logger
@@ -20,6 +20,8 @@ _DESCRIPTION = (
     "Evaluate model.name, or a checkpoint of --workdir, on data.eval. The keys of eval decide the\n"
     "sampling. With a workdir, the run's own data, prompts and reward apply unless you set others."
 )
+# A preset or a file replaces all of a run's settings, but for its weights and what it has pinned.
+_OF_THE_RUN = "model.name", "model.revision", "lora.", "data.date", "data.templated"
 _FLAGS = {
     "workdir": "a run, whose checkpoint is evaluated",
     "step": "which checkpoint (default: the newest)",
@@ -32,17 +34,16 @@ def _evaluate(argv: Sequence[str]) -> None:
     if not (arguments.step is None or arguments.step.isdecimal()):
         raise InputError(f"--step must be a whole number, not {arguments.step!r}")
     workdir, output = (x and Path(x).expanduser() for x in (arguments.workdir, arguments.output))
-    # A preset or a file replaces all of a run's settings, but need not name its weights.
     values, is_whole = flatten(settings), arguments.config != "base"
     given = {
         key.path: values[key.path]
         for key in keys_of(Config)
         if key.path in flagged
         or values[key.path] != key.default
-        or (is_whole and not key.path.startswith(("model.name", "lora.")))
+        or (is_whole and not key.path.startswith(_OF_THE_RUN))
     }
-    if workdir:
-        recorded_settings(workdir)  # Only to check that it is one.
+    if workdir and not is_workdir(workdir):
+        raise InputError(f"{workdir} is not the workdir of a run")
 
     with prepared(machine_config(given)):
         from jgrpo.training import assessment, origins

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from jgrpo.config.inference import EXPORT_KEYS
 from jgrpo.config.keys import keys_of
 from jgrpo.config.schema import ExportConfig
 from jgrpo.errors import InputError, RunError, exit_on_error
@@ -21,8 +22,7 @@ def _export(workdir: Path, step: int | None, output: Path | None, settings: Expo
     from jgrpo.training.origins import Checkpoint
     from jgrpo.training.snapshot import check_export
 
-    keys = frozenset({"model.name", "model.trust_remote_code", "data.chat_template"})
-    checkpoint = Checkpoint({}, keys, workdir, step)
+    checkpoint = Checkpoint({}, EXPORT_KEYS, workdir, step)
     plan = checkpoint.plan(jax.local_devices()[:1])
     output = output or workdir / f"export-{checkpoint.step}"
     check_export(plan, settings, output)

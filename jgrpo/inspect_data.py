@@ -17,9 +17,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
 
         # Imported only now, so that help and mistakes in the flags come at once.
+        import jax
+
         from jgrpo import runtime
 
         runtime.configure_process()
+        jax.config.update("jax_platforms", "cpu")  # A run may have the accelerators.
         from jgrpo.training import console, overview
 
         console.show_messages()

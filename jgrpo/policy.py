@@ -17,8 +17,9 @@ from jgrpo.config.schema import Config, ExportConfig
 from jgrpo.data.messages import read_prompt
 from jgrpo.data.packing import Packs
 from jgrpo.data.problem import Problem, Prompt
-from jgrpo.data.prompts import Encoder, Style, style_of
+from jgrpo.data.prompts import Encoder
 from jgrpo.data.report import Report
+from jgrpo.data.style import Style, style_of
 from jgrpo.errors import InputError
 from jgrpo.models.decoder import Params
 from jgrpo.ops.sampling import Distribution

@@ -11,7 +11,6 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import xla_bridge
 
 from jgrpo import heap
 from jgrpo.errors import first_line
@@ -21,7 +20,14 @@ from jgrpo.userfiles import cache_home
 
 def has_started() -> bool:
     """Whether JAX has its devices, after which it reads no flags and joins no cluster."""
-    return xla_bridge.backends_are_initialized()
+    # Its one public sign of that is a refusal to change their number.
+    count = jax.config.values["jax_num_cpu_devices"]
+    try:
+        jax.config.update("jax_num_cpu_devices", abs(count) + 1)
+    except RuntimeError:
+        return True
+    jax.config.update("jax_num_cpu_devices", count)
+    return False
 
 
 def configure_process(*, deterministic: bool = False) -> None:

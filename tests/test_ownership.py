@@ -12,7 +12,7 @@ from jgrpo import export, interrupts
 from jgrpo.errors import InputError, RunError
 from jgrpo.rollout.collector import Collector
 from jgrpo.training import descent
-from jgrpo.training.checksums import array_checksum, json_checksum
+from jgrpo.training.checksums import checksums_of, json_checksum
 from jgrpo.training.storage import Lease
 from tests import tiny
 from tests.runs import lines, outcome
@@ -237,9 +237,9 @@ def rates_of(monkeypatch):
     """By the checksum of any weights, the rates of the updates that really made them."""
 
     def apply(config, state, gradient, rate, real=descent.apply_gradient):
-        before = known.get(array_checksum(state.params), [])
+        before = known.get(str(checksums_of("", state.params)), [])
         state = real(config, state, gradient, rate)
-        known[array_checksum(state.params)] = [*before, rate]
+        known[str(checksums_of("", state.params))] = [*before, rate]
         return state
 
     known = {}
@@ -266,7 +266,7 @@ def check_record(workdir, rates_of):
         assert line["learning_rate"] == rates(history, line["step"])[-1]
     assert (workdir / "export").exists() == bool(history["export_step"])
     if history["export_step"]:
-        exported = array_checksum(tiny.load(workdir / "export")[1])
+        exported = str(checksums_of("", tiny.load(workdir / "export")[1]))
         assert rates_of[exported] == truth[: history["export_step"]]
 
 

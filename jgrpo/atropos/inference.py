@@ -8,7 +8,7 @@ from jgrpo.atropos.bodies import MAX_CHOICES, Body, Message
 from jgrpo.atropos.desk import Desk, Order
 from jgrpo.atropos.groups import COLDEST
 from jgrpo.config.schema import Config
-from jgrpo.data.prompts import Style
+from jgrpo.data.style import Style
 from jgrpo.errors import InputError
 from jgrpo.models.tokenizer import Tokenizer
 from jgrpo.ops.sampling import Distribution
@@ -53,7 +53,7 @@ class Inference:
             content = message.content or ""
             text = content if isinstance(content, str) else "".join(part.text for part in content)
             chat.append(message.model_dump(exclude_none=True) | {"content": text})
-        text = self.tokenizer.render(chat, template, None, self._style.template_kwargs)
+        text = self.tokenizer.render(chat, template, None, self._style.keywords)
         return self.encode(text, add_special_tokens=False)
 
     async def complete(

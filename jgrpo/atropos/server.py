@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from jgrpo.atropos.desk import Desk
 from jgrpo.background import Background
 from jgrpo.config.schema import AtroposConfig, Config
-from jgrpo.data.prompts import Style
+from jgrpo.data.style import Style
 from jgrpo.errors import InputError, require_extra
 from jgrpo.models.tokenizer import Tokenizer
 from jgrpo.terminal import get_logger

@@ -3,8 +3,9 @@
 import argparse
 import ast
 import contextlib
+import itertools
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 
 from absl import flags
@@ -15,7 +16,10 @@ from jgrpo.config.presets import PRESETS, preset
 from jgrpo.config.schema import Config
 from jgrpo.config.validation import validate
 from jgrpo.errors import InputError
+from jgrpo.terminal import get_logger
 from jgrpo.userfiles import describe, load_function
+
+log = get_logger(__name__)
 
 _TRAINERS = {
     "train": "Train a language model with GRPO.",
@@ -100,7 +104,8 @@ def _override(settings: ConfigDict, arguments: Sequence[str]) -> list[str]:
     known = flatten(settings)
     objects = {leaf.path for leaf in keys_of(Config) if leaf.type is object}
     argv, paths = ["jgrpo"], []
-    for argument in arguments:
+    earlier: dict[str, str] = {}  # What flags have given those keys so far.
+    for argument in _with_values(arguments, objects):
         flag, equals, value = argument.partition("=")
         _, is_key, path = flag.partition("config.") if flag.startswith("-") else ("", "", "")
         if flag.startswith("--") and not is_key:
@@ -114,6 +119,8 @@ def _override(settings: ConfigDict, arguments: Sequence[str]) -> list[str]:
             section, name = path.split(".")
             del settings[section][name]
             settings[section][name] = ""
+            earlier[path] = _repeated(path, earlier.get(path, ""), value)
+            argument = f"{flag}={earlier[path]}" if equals else argument
         if isinstance(known.get(path), tuple) and equals:
             argument = f"{flag}={_strings(value)!r}"
         argv.append(argument)
@@ -128,6 +135,25 @@ def _override(settings: ConfigDict, arguments: Sequence[str]) -> list[str]:
     if stray:
         raise InputError(f"unexpected argument {stray[0]!r}; quote a value that holds spaces")
     return paths
+
+
+def _with_values(arguments: Sequence[str], keys: Set[str]) -> Iterator[str]:
+    """For these keys, `--config.KEY VALUE` becomes `--config.KEY=VALUE`."""
+    rest = iter(arguments)
+    for argument in rest:
+        is_bare = argument.startswith("-") and argument.lstrip("-").removeprefix("config.") in keys
+        yield "=".join([argument, *itertools.islice(rest, int(is_bare))])
+
+
+def _repeated(path: str, earlier: str, value: str) -> str:
+    """The value of a key that joins its parts with ` + `, after one more flag. Empty clears it."""
+    if not (earlier and value):
+        return value
+    if path.startswith("data."):
+        if earlier != value:
+            log.warning("%s is given twice, and only %s counts; ' + ' mixes sources", path, value)
+        return value
+    return earlier if value in earlier.split(" + ") else f"{earlier} + {value}"
 
 
 def _strings(value: str) -> tuple | str:

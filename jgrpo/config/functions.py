@@ -1,5 +1,6 @@
 """Keys that name the user's functions: `a.py:f + b.py:g:weight=0.5`, or in Python themselves."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable
@@ -20,19 +21,27 @@ class Function(NamedTuple):
         where = self.target if isinstance(self.target, str) else f"<{self.name} in Python>"
         return f"{where}:{options}" if options else where
 
-    def load(self) -> tuple[Path, Callable[..., Any]]:
-        """With the file whose lines an error should name."""
+    def load(self, *, in_worker: bool = False) -> tuple[Path, Callable[..., Any]]:
+        """With the file whose lines an error should name. A worker runs each file only once."""
         if isinstance(self.target, str):
             path, name = split_function(self.target, "a function")
-            return path, load_function(path, name)
+            return path, load_function(path, name, once=in_worker)
         code = getattr(self.target, "__code__", None)
         return Path(code.co_filename if code else self.name), self.target
 
 
 def parse_functions(
-    value: Any, key: str, *, options: tuple[str, ...] = (), built_in: tuple[str, ...] = ()
+    value: Any,
+    key: str,
+    *,
+    options: tuple[str, ...] = (),
+    built_in: tuple[str, ...] = (),
+    numbered: bool = False,
 ) -> list[Function]:
-    """In Python, `value` may be a function, a `(function, {option: value})` pair, or a list."""
+    """In Python, `value` may be a function, a `(function, {option: value})` pair, or a list.
+
+    If `numbered`, different functions may share a name: the second `f` becomes `f_2`.
+    """
 
     def one(target: Any, given: dict[str, Any]) -> Function:
         if isinstance(target, str) and (match := re.fullmatch(r"(.+):(\w+\s*=[^:/]*)", target)):
@@ -65,8 +74,12 @@ def parse_functions(
             return [function for part in value for function in several(part)]
         return [] if value is None else [one(value, {})]
 
-    functions = several(value)
-    names = [function.name for function in functions]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"{key} has two functions named {twice[0]}; each needs a name of its own")
-    return functions
+    functions: dict[str, Function] = {}
+    for function in several(value):
+        name = function.name
+        if name in functions and (not numbered or functions[name].target == function.target):
+            raise InputError(f"{key} has two functions named {name}; each needs a name of its own")
+        names = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2)))
+        name = next(free for free in names if free not in functions)
+        functions[name] = function._replace(name=name)
+    return list(functions.values())

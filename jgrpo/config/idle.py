@@ -1,6 +1,7 @@
 """Settings that others make pointless."""
 
 import operator
+import re
 from collections.abc import Sequence, Set
 
 from jgrpo.config.keys import keys_of
@@ -41,7 +42,22 @@ def _hollow_choices(config: Config) -> list[str]:
             "optimizer.learning_rate is 0, so no step changes the weights",
         ),
     ]
-    return [line for holds, line in lines if holds]
+    return [line for holds, line in lines if holds] + _unread_escapes(config)
+
+
+def _unread_escapes(config: Config) -> list[str]:
+    """A shell passes `'\\n'` on as two characters. In a prompt, `\\neq` is more likely LaTeX."""
+    texts = [("rollout.stop", text, r"\\[nrt]") for text in config.rollout.stop]
+    texts += [
+        (key, operator.attrgetter(key)(config), r"\\n(?![a-z])")
+        for key in ("data.system_prompt", "jeton.prompt_template")
+    ]
+    return [
+        f"{key} holds a backslash and a letter, and not the character that {match[0]} stands for; "
+        f"in bash or zsh, write --config.{key}=$'{text if len(text) < 60 else '...'}'"
+        for key, text, pattern in texts
+        if (match := re.search(pattern, text))
+    ]
 
 
 def idle_settings(config: Config, *, is_jeton: bool = False) -> list[str]:
@@ -113,6 +129,7 @@ def idle_settings(config: Config, *, is_jeton: bool = False) -> list[str]:
         (not config.rubrics.evolve, "rubrics.evolve is off", _keys_in("rubrics")),
         (not config.tools.parsed, "tools.functions is empty", _keys_in("tools")[1:]),
         (config.sandbox.kind != "bubblewrap", "there is no sandbox", ["sandbox.processes"]),
+        (not config.reward.function, "reward.function is empty", ["reward.completions"]),
         (
             not (config.reward.function or config.atropos.url),
             "reward.function is empty",
@@ -131,7 +148,7 @@ def only_for_grpo(config: Config) -> list[str]:
     """A line for each key that is set, and that jeton training does not have."""
     sections = "vllm", "stream", "curriculum", "atropos", "rubrics", "tools", "loss", "traces"
     paths = [path for section in sections for path in _keys_in(section)]
-    paths += _others("rollout", "max_new_tokens", "stop", "slots")
+    paths += _others("rollout", "max_new_tokens", "stop", "keep_special_tokens", "slots")
     paths += "trainer.minibatches", "trainer.epochs", "data.replace_system_prompt"
     return _idle(config, [(True, "this is jeton training", paths)])
 
@@ -162,7 +179,7 @@ def _with_atropos(config: Config) -> list[_Condition]:
     if not config.atropos.url:
         return [(True, "atropos.url is empty", _keys_in("atropos"))]
 
-    served = "max_prompt_tokens", "chat_template", "chat_template_kwargs"
+    served = "max_prompt_tokens", "chat_template", "chat_template_kwargs", "date"
     return [
         (
             True,

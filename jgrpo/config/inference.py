@@ -19,8 +19,12 @@ def _keys(starts: str) -> frozenset[str]:
 
 _SAMPLING = _keys(
     "deterministic model. lora. mesh. hosts. tools. sandbox. data.chat_template data.system_ "
-    "data.replace_system_prompt rollout.max_new_tokens rollout.stop rollout.slots"
+    "data.replace_system_prompt data.date data.templated rollout.max_new_tokens rollout.stop "
+    "rollout.keep_special_tokens rollout.slots"
 ) - {"tools.mask_output"}
+EXPORT_KEYS = _keys(
+    "model.name model.revision model.trust_remote_code data.chat_template data.system_"
+)
 POLICY_KEYS = _SAMPLING | {"trainer.remat", "trainer.logit_chunk"}
 EVALUATION_KEYS = _SAMPLING | (
     _keys("seed data. reward. code. judge. eval. rollout.engine vllm. console.")
@@ -29,7 +33,7 @@ EVALUATION_KEYS = _SAMPLING | (
 EVALUATION_KEYS -= {"lora.rank", "lora.alpha", "lora.targets"}
 
 _OF_THE_MACHINE = _keys("mesh. hosts. rollout.engine vllm. deterministic")
-_OF_THE_WEIGHTS = _keys("model.name lora.")
+_OF_THE_WEIGHTS = _keys("model.name model.revision lora.")
 _SYSTEM_PROMPT = _keys("data.system_prompt")  # The text and the file, of which one may be set.
 
 

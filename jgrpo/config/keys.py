@@ -21,6 +21,13 @@ _BOUNDS: dict[str, Callable[[Any, float], bool]] = {
     "at_most": operator.le,
     "below": operator.lt,
 }
+_KINDS = {
+    int: "a whole number",
+    float: "a finite number",
+    bool: "true or false",
+    str: "text",
+    tuple: "text or a list of texts",
+}
 
 
 def key(default: Any, help: str, **bounds: float) -> Any:
@@ -49,8 +56,7 @@ class Key(NamedTuple):
         if self.type is float and type(value) is int:
             value = float(value)
         if self.type is not type(value) or (self.type is float and not math.isfinite(value)):
-            kinds = {int: "a whole number", float: "a finite number", bool: "true or false"}
-            raise InputError(f"{self.path} must be {kinds.get(self.type, 'text')}, not {value!r}")
+            raise InputError(f"{self.path} must be {_KINDS[self.type]}, not {value!r}")
         if self.choices and value not in self.choices:
             raise InputError(f"{self.path} must be one of {', '.join(self.choices)}, not {value!r}")
         for name, bound in self.bounds.items():
@@ -58,6 +64,20 @@ class Key(NamedTuple):
                 limit = f"{name.replace('_', ' ')} {bound}"
                 raise InputError(f"{self.path} must be {limit}, not {value!r}")
         return value
+
+
+class _Field(FieldReference):
+    """In a config file, a key takes what its flag takes: one text for a tuple, say, or a path."""
+
+    def __init__(self, value: Any, key: Key) -> None:
+        self._key = key
+        super().__init__(value, field_type=key.type)
+
+    def set(self, value: Any, type_safe: bool = True) -> None:
+        try:
+            super().set(value, type_safe)
+        except TypeError:
+            super().set(self._key.checked(value), type_safe)
 
 
 def keys_of(schema: Any, prefix: str = "") -> Iterator[Key]:
@@ -79,10 +99,19 @@ def unknown_key(schema: type, path: str) -> InputError:
     known = [leaf.path for leaf in keys_of(schema)]
     if parent := next((k for k in known if path.startswith(f"{k}.")), None):
         return InputError(f"{parent} has no keys of its own, and cannot be a dict or a DatasetDict")
-    same_name = [k for k in known if k.split(".")[-1] == path.split(".")[-1]]
+    section, _, name = path.rpartition(".")
     inside = [k for k in known if k.startswith(f"{path}.")]
-    nearest = inside or same_name or difflib.get_close_matches(path, known, n=1)
-    hint = f"did you mean {' or '.join(nearest)}?" if nearest else "--help lists the keys"
+    same_name = [k for k in known if k.rpartition(".")[2] == name]
+    siblings = [k.rpartition(".")[2] for k in known if section and k.startswith(f"{section}.")]
+    if siblings:
+        # A short name such as `name` or `kind` means another thing in each section.
+        nearest = [k for k in same_name if len(name) > 6 or "_" in name or k == name]
+        close = difflib.get_close_matches(name, siblings, n=1, cutoff=0.7)
+        nearest = nearest or [f"{section}.{own}" for own in close]
+    else:
+        nearest = inside or same_name or difflib.get_close_matches(path, known, n=1)
+    others = f"{section} has {', '.join(siblings)}" if siblings else "--help lists the keys"
+    hint = f"did you mean {' or '.join(nearest)}?" if nearest else others
     return InputError(f"unknown key {path}; {hint}")
 
 
@@ -111,7 +140,7 @@ def to_config_dict(schema: type, values: Mapping[str, Any]) -> ConfigDict:
                 parent[section] = ConfigDict()
             parent = parent[section]
         value = leaf.checked(values.get(path, leaf.default))
-        parent[name] = FieldReference(value, field_type=leaf.type)
+        parent[name] = _Field(value, leaf)
     return config
 
 

@@ -1,5 +1,6 @@
 """A run's settings as its workdir and its checkpoints record them."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -47,11 +48,30 @@ def is_placeholder(value: Any) -> bool:
 
 def is_workdir(folder: Path) -> bool:
     """A model's folder has a config.json too."""
+    if has_lost_config(folder):
+        return True
     return os.path.isfile(path := folder / "config.json") and "rollout" in read_json(path)
+
+
+def has_lost_config(folder: Path) -> bool:
+    """Whether a run's config.json is damaged, as by a power cut, or is gone from its records."""
+    path, has_metrics = folder / "config.json", os.path.isfile(folder / "metrics.jsonl")
+    if not (os.path.isfile(path) or has_metrics):
+        return False
+    with contextlib.suppress(InputError):
+        read_json(path)
+        return False
+    marks = any(folder.glob("checkpoints/*/progress")), has_metrics and (folder / ".lock").exists()
+    return any(marks)
 
 
 def recorded_settings(workdir: Path) -> dict[str, Any]:
     """Those of its newest checkpoint; or before the first, of its latest command."""
+    if has_lost_config(workdir):
+        raise InputError(
+            f"{workdir / 'config.json'} is damaged or gone. Run the training command again, which "
+            "restores it from the checkpoint"
+        )
     if not is_workdir(workdir):
         raise InputError(f"{workdir} is not the workdir of a run")
     return read_json(workdir / "config.json")

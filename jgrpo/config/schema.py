@@ -10,6 +10,9 @@ from jgrpo.config.keys import key
 @dataclass(frozen=True)
 class ModelConfig:
     name: str = key("", "A Hugging Face hub id, or a folder with config.json and safetensors.")
+    revision: str = key(
+        "", "A branch, tag or commit of the hub's model. Unset, the newest when the run starts."
+    )
     dtype: Literal["auto", "bfloat16", "float32"] = key(
         "auto",
         "Input type of matrix products; auto is bfloat16 where the hardware has it. "
@@ -86,6 +89,9 @@ class DataConfig:
     answer_column: str = key(
         "", "Unset: reward_model.ground_truth, ground_truth, answer or solution."
     )
+    unusable_rows: Literal["error", "drop"] = key(
+        "error", "What happens to a row without a usable prompt or answer. drop counts them."
+    )
     transform: tuple = key(
         (), "file.py:name of f(row), which returns the row or None to drop it. Repeat for several."
     )
@@ -93,6 +99,14 @@ class DataConfig:
         "", "A Jinja file or text in place of the model's template; none for plain text."
     )
     chat_template_kwargs: str = key("", "For the template, such as enable_thinking=false.")
+    templated: Literal["keep", "wrap"] | None = key(
+        None,
+        "A prompt that already holds the chat template is used as it is, or becomes a user's turn "
+        "like any other. Unset, keep; a resumed run does as it did before.",
+    )
+    date: str = key(
+        "", "YYYY-MM-DD, for a chat template that shows the date. Unset, the day the run starts."
+    )
     system_prompt: str = key("", "A system message for the prompts that have none.")
     system_prompt_file: str = key("", "A file with the text of data.system_prompt.")
     system_role: Literal["system", "developer", "user"] = key(
@@ -119,6 +133,9 @@ class RolloutConfig:
     top_p: float = key(1.0, "Keep the likeliest tokens up to this mass.", above=0, at_most=1)
     top_k: int = key(0, "Keep this many of the likeliest tokens; 0 keeps all.", at_least=0)
     stop: tuple = key((), "Strings that end a response, and stay in it. Repeat for several.")
+    keep_special_tokens: bool = key(
+        False, "Leave special tokens in a response's text, apart from the one that ends it."
+    )
     slots: int = key(
         64, "Responses sampled at once, on all devices. Sets the KV cache's size.", at_least=1
     )
@@ -248,8 +265,8 @@ class RewardConfig:
     function: object = key(
         "",
         "file.py:name of f(prompts, completions, completion_ids, **columns), which returns a "
-        "number or None for each completion. Replaces the verifiers. Several add up: "
-        "'a.py:right + a.py:short:weight=0.1,max_score=0'.",
+        "number or None for each completion. Replaces the verifiers. Several add up: repeat the "
+        "flag, or write 'a.py:right + a.py:short:weight=0.1,max_score=0'.",
     )
     verifier: str = key(
         "auto",
@@ -272,14 +289,22 @@ class RewardConfig:
         32768, "Tokens over which the verifiers of lengths fall from 1 to 0.", at_least=1
     )
     timeout: float = key(30.0, "Seconds allowed for a worker to score one group.", above=0)
-    workers: int = key(
-        1, "Processes for the functions and the verifiers of text.", at_least=1, at_most=2**10
+    workers: int | None = key(
+        None,
+        "Groups that are scored at once, each in a process. Unset, 1; or 8 once the functions "
+        "turn out to spend their time waiting.",
+        at_least=1,
+        at_most=2**10,
+    )
+    completions: Literal["auto", "messages", "text"] = key(
+        "auto", "How a function is given prompts and completions; auto is as the row's prompt is."
     )
     max_score: float = key(1.0, "The value of a reward.function that counts as solved.")
 
     @property
     def functions(self) -> list[Function]:
-        return parse_functions(self.function, "reward.function", options=("weight", "max_score"))
+        options = "weight", "max_score"
+        return parse_functions(self.function, "reward.function", options=options, numbered=True)
 
     @property
     def weight_of_verifiers(self) -> float:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 from os import PathLike
 
 from jgrpo.config.schema import LORA_TARGETS, Config, HostsConfig
@@ -25,8 +26,9 @@ _REFUSED_ARGUMENTS = {
 
 
 def is_dataset(source: object) -> bool:
-    """Whether this is a `Dataset` or an `IterableDataset`, told without importing `datasets`."""
-    return hasattr(source, "_fingerprint") or hasattr(source, "_ex_iterable")
+    """There can be none before `datasets` is imported, which takes a second."""
+    datasets = sys.modules.get("datasets")
+    return bool(datasets and isinstance(source, datasets.Dataset | datasets.IterableDataset))
 
 
 def validate(config: Config, *, is_jeton: bool = False, trains: bool = True) -> None:

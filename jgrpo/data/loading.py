@@ -19,16 +19,17 @@ from jgrpo.data.checks import Checker, Choice
 from jgrpo.data.formats import Formats
 from jgrpo.data.mixture import Mixture, Part, take
 from jgrpo.data.prepare import Pipeline
-from jgrpo.data.prompts import Encoder, style_of
+from jgrpo.data.prompts import Encoder
 from jgrpo.data.readers.dispatch import open_source
 from jgrpo.data.readers.files import file_hash
 from jgrpo.data.readers.reader import Role
 from jgrpo.data.report import Report
 from jgrpo.data.source import Source, parse_sources
-from jgrpo.data.store import Entry, open_store
+from jgrpo.data.store import Entry, Store, open_store
+from jgrpo.data.style import style_of
 from jgrpo.data.transforms import Transforms, code_identity
 from jgrpo.errors import InputError
-from jgrpo.models.hub import model_folder
+from jgrpo.models.hub import folder_of
 from jgrpo.terminal import get_logger
 from jgrpo.tools.catalogue import Catalogue
 from jgrpo.userfiles import cache_home
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
 log = get_logger(__name__)
 
 _TOKENIZER_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py")
-_CODE = ("data/**/*.py", "models/tokenizer.py", "rewards/verifiers/*.py", "tools/catalogue.py")
+_CODE = ("data/**/*.py", "models/t*.py", "rewards/verifiers/*.py", "tools/catalogue.py")
 _LIBRARIES = ("transformers", "tokenizers", "jinja2", "reasoning-gym", "math-verify")
 
 
@@ -74,6 +75,14 @@ def warn_about(problems: Mixture, key: str) -> None:
             log.warning("%s, of %s rows: %s", key, f"{part.store.report.read:,}", line)
 
 
+def _note_repeats(store: Store) -> None:
+    is_repeat = np.ones(len(store), bool)
+    is_repeat[np.unique(store.keys, return_index=True)[1]] = False
+    if count := int(is_repeat.sum()):
+        origin = store[int(is_repeat.argmax())].origin
+        store.report.notes.add("rows that repeat an earlier row's prompt", origin, count)
+
+
 def _check_experiments(config: DataConfig) -> None:
     train, held_out = (
         {
@@ -93,25 +102,35 @@ class Loader:
     """Without a `choice` of verifiers, no row needs an answer."""
 
     def __init__(
-        self, config: DataConfig, model: ModelConfig, choice: Choice | None, catalogue: Catalogue
+        self,
+        config: DataConfig,
+        model: ModelConfig,
+        choice: Choice | None,
+        catalogue: Catalogue,
+        *,
+        keeps_special_tokens: bool = False,
     ) -> None:
+        self._keeps_special_tokens = keeps_special_tokens
         self._config, self._model, self._choice = config, model, choice
         self.style = style_of(config, catalogue)
 
     @classmethod
     def of(cls, config: Config) -> "Loader":
-        return cls(config.data, config.model, Choice.of(config.reward), Catalogue.of(config.tools))
+        own = config.data, config.model, Choice.of(config.reward), Catalogue.of(config.tools)
+        return cls(*own, keeps_special_tokens=config.rollout.keep_special_tokens)
 
     @functools.cached_property
     def folder(self) -> Path:
         """With the model's config and tokenizer."""
-        return model_folder(self._model.name, code=self._model.trust_remote_code)
+        return folder_of(self._model)
 
     @functools.cached_property
     def tokenizer(self) -> "Tokenizer":
-        from jgrpo.models.tokenizer import Tokenizer  # transformers: cached data does without.
-
-        return Tokenizer(self.folder, trust_remote_code=self._model.trust_remote_code)
+        return self.style.open_tokenizer(
+            self.folder,
+            trust_remote_code=self._model.trust_remote_code,
+            keeps_special_tokens=self._keeps_special_tokens,
+        )
 
     def load_both(self) -> tuple[Mixture, Mixture]:
         """The training problems and the held-out ones."""
@@ -151,12 +170,16 @@ class Loader:
                 formats=formats,
                 checker=Checker(source.verifier, choice, report) if choice else None,
                 encoder=Encoder(self.tokenizer, self.style, report),
+                drops_unusable=config.unusable_rows == "drop",
             ).run(reader.rows(report))
 
         own = dataclasses.replace(source, location=None, amount=1)
         is_cached = config.cache and reader.identity is not None
         path = self._cache_path(reader.identity, own, columns) if is_cached else None
-        return take(source, *open_store(path, entries))
+        store, was_cached = open_store(path, entries)
+        if source.kind != "gym":  # A task draws its problems, so some are bound to recur.
+            _note_repeats(store)
+        return take(source, store, was_cached)
 
     def _cache_path(self, *identity: object) -> Path:
         folder = os.path.expanduser(self._config.cache_dir)
@@ -171,9 +194,10 @@ class Loader:
             *(path for pattern in _TOKENIZER_FILES for path in sorted(self.folder.glob(pattern))),
             *(path for pattern in _CODE for path in sorted(package.glob(pattern))),
         ]
+        style = self.style if self.style.shows_date(self.folder) else self.style._replace(date=None)
         return (
             [(path.name, file_hash(path)) for path in files],
             [importlib.metadata.version(name) for name in _LIBRARIES],
             (self._config.transform, code_identity(self._config.transform)),
-            (self.style, self._choice, self._model.trust_remote_code),
+            (style, self._choice, self._model.trust_remote_code, self._config.unusable_rows),
         )

@@ -13,7 +13,10 @@ _WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 def read_prompt(value: Any, column: str) -> Prompt:
-    """A column named `messages` holds a whole conversation, whose last reply is removed."""
+    """A column named `messages` holds a whole conversation, whose last reply is removed.
+
+    In any other, a last turn of the assistant's is the start of the response.
+    """
     if isinstance(value, str) and _WRITTEN_CHAT.match(value):
         # NumPy, and so `datasets`, prints a list without commas.
         value = parse_cell(re.sub(r"\}\n\s*\{", "}, {", value))
@@ -27,12 +30,13 @@ def read_prompt(value: Any, column: str) -> Prompt:
         raise InputError(f"{column!r} must be text or a list of messages, not {value!r:.60}")
 
     messages = [_message(item, column) for item in value]
-    if column == "messages" and messages[-1]["role"] == "assistant":
+    last = messages[-1]
+    if last["role"] == "assistant" and (column == "messages" or not last["content"]):
         messages.pop()
     if not any(m["role"] == "user" and m["content"].strip() for m in messages):
         raise InputError(f"{column!r} has no text from the user")
-    if messages[-1]["role"] == "assistant":
-        raise InputError(f"{column!r} ends with the assistant's turn; remove that turn")
+    if messages[-1]["role"] == "assistant" and column == "messages":
+        raise InputError(f"{column!r} ends with two turns of the assistant's; remove one")
     return messages
 
 

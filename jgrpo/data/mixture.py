@@ -76,6 +76,11 @@ class Mixture(Sequence[Problem]):
         return (start + np.flatnonzero(part.rows == part.rows[index - start])).tolist()
 
     @property
+    def firsts(self) -> list[Problem]:
+        """The first problem of each source."""
+        return [self[start] for start in self._starts[:-1]]
+
+    @property
     def epoch_size(self) -> int:
         """The rows before the curricula's higher levels, which only take the place of others."""
         return sum(len(part.rows) for part in self.parts if not part.source.level)

@@ -16,6 +16,7 @@ from jgrpo.data.report import Report
 from jgrpo.data.source import Source
 from jgrpo.data.store import Entry
 from jgrpo.data.transforms import Transforms
+from jgrpo.data.unseen import unseen_columns
 from jgrpo.errors import InputError
 from jgrpo.rewards.verifiers.answers import parse_cell
 from jgrpo.terminal import printable
@@ -30,6 +31,7 @@ class Pipeline(NamedTuple):
     formats: Formats
     checker: Checker | None
     encoder: Encoder
+    drops_unusable: bool
 
     def run(self, rows: Iterable[Row]) -> Iterator[list[Entry]]:
         """The rows that are kept, in chunks."""
@@ -57,7 +59,7 @@ class Pipeline(NamedTuple):
                     continue
                 if values is not row.values:
                     size += check_values(values)
-                chunk.append(self._recognise(row, values))
+                chunk += self._if_usable(row, values)
             except InputError as error:
                 raise InputError(f"{row.origin}: {error}") from error
             if len(chunk) == _CHUNK_ROWS or size >= _CHUNK_SIZE:
@@ -65,6 +67,16 @@ class Pipeline(NamedTuple):
                 chunk, size = [], 0
         if chunk:
             yield chunk
+
+    def _if_usable(self, row: Row, values: dict[str, Any]) -> list[tuple[int, Problem]]:
+        try:
+            return [self._recognise(row, values)]
+        except InputError as error:
+            if not self.drops_unusable:
+                remedy = "data.unusable_rows=drop leaves out such rows, and counts them"
+                raise InputError(f"{error}. Or {remedy}") from error
+            self.report.dropped.add("unusable", f"{row.origin}: {error}")
+            return []
 
     def _recognise(self, row: Row, values: dict[str, Any]) -> tuple[int, Problem]:
         """The key and the problem of a row whose transformed values these are."""
@@ -78,7 +90,11 @@ class Pipeline(NamedTuple):
         key = key_of(row.values["question"] if row.task else fields.prompt)
         tools = self.encoder.catalogue.allowed(parse_cell(fields.columns.get("tools")))
         own = fields.prompt, fields.columns, row.origin, name, fields.answer, checks
-        return key, Problem(*own, tools=tools)
+        problem = Problem(*own, tools=tools)
+        for column in unseen_columns(problem):
+            note = f"rows whose {column!r} the prompt does not show (see data.transform)"
+            self.report.notes.add(note, row.origin)
+        return key, problem
 
     def _encode(self, chunk: Sequence[tuple[int, Problem]]) -> list[Entry]:
         encoded = self.encoder.encode([problem for _, problem in chunk])

@@ -50,6 +50,10 @@ class Problem:
         return "\n\n".join(f"{message['role']}: {message['content']}" for message in self.prompt)
 
 
+def as_messages(prompt: Prompt) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
 def key_of(prompt: Prompt) -> int:
     """64 bits that are equal for the same question, as text or as a chat, however it is spaced."""
     if not isinstance(prompt, str):

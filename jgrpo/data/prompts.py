@@ -1,85 +1,23 @@
 """From a prompt to the tokens that the model continues: template, system prompt and length."""
 
 import bisect
-import contextlib
-import json
-import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from jgrpo.config.schema import DataConfig
-from jgrpo.data.options import literal, split_options
-from jgrpo.data.problem import SYSTEM_ROLES, Problem, Prompt
-from jgrpo.data.readers.text import read_lines
+from jgrpo.data.problem import SYSTEM_ROLES, Problem, Prompt, as_messages
 from jgrpo.data.report import Report
+from jgrpo.data.style import PLAIN, Style
+from jgrpo.data.templated import Templated
 from jgrpo.errors import InputError
 from jgrpo.rewards.verifiers.answers import parse_cell
-from jgrpo.tools.catalogue import Catalogue
 
 if TYPE_CHECKING:
     from jgrpo.models.tokenizer import Tokenizer
 
 Messages = list[dict[str, Any]]
 
-_PLAIN = "none"
 _LONGEST_TOKEN = 256  # Characters. Beyond so many for each token, a text need not be tokenised.
-
-
-class Style(NamedTuple):
-    """The settings that decide a prompt's tokens, with the files that they name read."""
-
-    template: str  # Empty for the model's own.
-    template_kwargs: dict[str, Any]
-    system_prompt: str
-    system_role: str
-    replace_system_prompt: bool
-    max_tokens: int
-    overlong: str
-    catalogue: Catalogue
-
-    @property
-    def own_template(self) -> str | None:
-        """The user's chat template, which a model trained with it must keep."""
-        return None if self.template in ("", _PLAIN) else self.template
-
-    def template_for(self, tokenizer: "Tokenizer") -> str | None:
-        return None if self.template == _PLAIN else self.template or tokenizer.chat_template
-
-
-def style_of(config: DataConfig, catalogue: Catalogue) -> Style:
-    template = config.chat_template
-    if template not in ("", _PLAIN) and not re.search(r"\{[{%]", template):
-        template = _read(template)
-    file = config.system_prompt_file
-    system_prompt = _read(file).strip() if file else config.system_prompt
-    return Style(
-        template,
-        _keywords(config.chat_template_kwargs),
-        system_prompt,
-        config.system_role,
-        config.replace_system_prompt,
-        config.max_prompt_tokens,
-        config.overlong,
-        catalogue,
-    )
-
-
-def _read(name: str) -> str:
-    if not (text := "".join(read_lines(Path(os.path.expanduser(name)), None, Report()))).strip():
-        raise InputError(f"{name} is empty")
-    return text
-
-
-def _keywords(text: str) -> dict[str, Any]:
-    if not text.lstrip().startswith("{"):
-        return {name: literal(value) for name, value in split_options(text).items()}
-    with contextlib.suppress(ValueError):
-        return json.loads(text)
-    if isinstance(keywords := literal(text), dict):
-        return {str(name): value for name, value in keywords.items()}
-    raise InputError(f"data.chat_template_kwargs is not valid JSON: {text}")
 
 
 class Encoder:
@@ -91,6 +29,7 @@ class Encoder:
                 "the chat template does not show tools; set tools.syntax=tags and describe them "
                 "in data.system_prompt, or set data.chat_template to one that does"
             )
+        self._templated = Templated(tokenizer, tokenizer.turns_of(self._template, style.keywords))
         self._shown_roles = {"assistant", "tool"}  # Templates are free to rewrite these.
         self._most_characters = _LONGEST_TOKEN * style.max_tokens
         for name in style.template_kwargs:
@@ -99,11 +38,16 @@ class Encoder:
 
     def encode(self, problems: Sequence[Problem]) -> list[list[int] | None]:
         """Each problem's tokens, or None where it is dropped."""
-        chats, texts = [], []
+        chats: list[tuple[Messages, Any] | None] = []
+        texts = []
         for problem in problems:
+            if text := self._as_it_is(problem):
+                chats.append(None)
+                texts.append(text)
+                continue
             try:
-                chats.append((self._messages(problem), self._tools(problem)))
-                texts.append(self._render(*chats[-1]))
+                chats.append(chat := (self._messages(problem), self._tools(problem)))
+                texts.append(self._render(*chat))
             except InputError as error:
                 raise InputError(f"{problem.origin}: {error}") from error
         return list(map(self._fit, problems, chats, self._tokenize(texts)))
@@ -112,14 +56,34 @@ class Encoder:
         """All that comes before the response."""
         return self._render(self._messages(Problem(prompt, {}, "")), None)
 
+    def _as_it_is(self, problem: Problem) -> str:
+        """The prompt's text if that holds the chat template already, and otherwise empty."""
+        messages, notes = as_messages(problem.prompt), self._report.notes
+        if messages[-1]["role"] == "assistant":
+            notes.add(
+                "prompts that end in the assistant's turn, which is continued", problem.origin
+            )
+        if not self._template:
+            return ""
+        is_alone = len(messages) == 1 and self._style.keeps_templated
+        if is_alone and (text := self._templated.whole(messages[0]["content"])):
+            note = "prompts that already hold the chat template, used as they are"
+            note += ", without the system prompt" * bool(self._style.system_prompt)
+            notes.add(note + ", without the tools" * bool(self.catalogue.schemas), problem.origin)
+            return text
+        if any(self._templated.has_marks(message["content"]) for message in messages):
+            note = "prompts with marks of a chat template, templated again (see data.chat_template)"
+            notes.add(note, problem.origin)
+        return ""
+
     def _messages(self, problem: Problem) -> Messages:
         style, prompt = self._style, problem.prompt
-        if not (isinstance(prompt, str) or self._template or style.template == _PLAIN):
+        if not (isinstance(prompt, str) or self._template or style.template == PLAIN):
             raise InputError(
                 "the prompt is a chat, but the model has no chat template; set data.chat_template "
                 "to one, or to none for the messages' plain text"
             )
-        messages = _as_messages(prompt)
+        messages = as_messages(prompt)
         if not style.system_prompt:
             return messages
         if messages[0]["role"] in SYSTEM_ROLES:
@@ -150,11 +114,14 @@ class Encoder:
             return "\n\n".join(message["content"] for message in messages)
         for role in sorted({message["role"] for message in messages} - self._shown_roles)[::-1]:
             self._shown_roles.add(role)
-            probe = [{"role": role, "content": "probe text"}, *_as_messages("?") * (role != "user")]
+            probe = [{"role": role, "content": "probe text"}, *as_messages("?") * (role != "user")]
             if "probe text" not in self._render(probe, None):
                 hint = "it must loop over messages" if role == "user" else "see data.system_role"
                 raise InputError(f"the chat template leaves out {role} messages; {hint}")
-        return self._tokenizer.render(messages, self._template, tools, self._style.template_kwargs)
+        continues = messages[-1]["role"] == "assistant"
+        return self._tokenizer.render(
+            messages, self._template, tools, self._style.keywords, continues=continues
+        )
 
     def _tokenize(self, texts: Sequence[str]) -> list[list[int] | None]:
         """None for a text that is far too long."""
@@ -164,7 +131,7 @@ class Encoder:
         return [ids if a == b else None for a, b, ids in zip(texts, short, encoded, strict=True)]
 
     def _fit(
-        self, problem: Problem, chat: tuple[Messages, Any], tokens: list[int] | None
+        self, problem: Problem, chat: tuple[Messages, Any] | None, tokens: list[int] | None
     ) -> list[int] | None:
         limit, overlong = self._style.max_tokens, self._style.overlong
         if tokens == []:
@@ -175,10 +142,11 @@ class Encoder:
         origin = f"{problem.origin}, with {len(tokens)} tokens" if tokens else problem.origin
         if overlong == "error":
             raise InputError(f"{origin}: the prompt is {too_long}; raise it, or see data.overlong")
-        if overlong != "drop" and (tokens := self._truncate(*chat)):
+        if overlong != "drop" and chat and (tokens := self._truncate(*chat)):
             self._report.notes.add(f"prompts truncated to {limit} tokens", origin)
             return tokens
-        self._report.dropped.add(too_long + (overlong != "drop") * " even if truncated", origin)
+        why = " even if truncated" if chat else ", and templated, so never truncated"
+        self._report.dropped.add(too_long + (overlong != "drop") * why, origin)
         return None
 
     def _truncate(self, messages: Messages, tools: Any) -> list[int] | None:
@@ -198,7 +166,3 @@ class Encoder:
         sizes = range(1, min(len(text), self._most_characters) + 1)
         size = bisect.bisect(sizes, False, key=lambda size: tokens_with(size) is None)
         return tokens_with(size) if size else None
-
-
-def _as_messages(prompt: Prompt) -> Messages:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -12,8 +12,8 @@ class Tally:
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     first: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def add(self, reason: str, origin: str) -> None:
-        self.counts[reason] += 1
+    def add(self, reason: str, origin: str, count: int = 1) -> None:
+        self.counts[reason] += count
         self.first.setdefault(reason, origin)
 
     def lines(self) -> Iterator[str]:

@@ -10,6 +10,7 @@ import numpy as np
 from jgrpo.config.schema import JetonConfig
 from jgrpo.data import prompts
 from jgrpo.data.report import Report
+from jgrpo.data.style import Style
 from jgrpo.errors import InputError
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class Encoder:
     """It adds the tokens that it needs to `tokenizer`."""
 
     def __init__(
-        self, config: JetonConfig, tokenizer: "Tokenizer", style: prompts.Style, column: str = ""
+        self, config: JetonConfig, tokenizer: "Tokenizer", style: Style, column: str = ""
     ) -> None:
         self.config, self.tokenizer, self._style = config, tokenizer, style
         self.columns = column or "problem", config.solution_column

@@ -29,7 +29,7 @@ from jgrpo.models.vocabulary import grown
 from jgrpo.rollout.decoding import Sampling
 from jgrpo.terminal import get_logger
 from jgrpo.training.model_plan import trained_model
-from jgrpo.training.plan import Epoch, Setup, Sizer, epochs_of
+from jgrpo.training.plan import Epoch, Setup, Sizer, epochs_of, schedule_of
 
 log = get_logger(__name__)
 
@@ -59,6 +59,7 @@ class Plan(Setup):
 
 def make_plan(config: Config, devices: Sequence[jax.Device]) -> Plan:
     loader, own = Loader.of(config), config.jeton
+    loader.style = loader.style._replace(keeps_templated=False)  # A question gets its own template.
     tokenizer, style = loader.tokenizer, loader.style
     current = recipe.recipe_of(config, style)
     is_another = style.own_template not in (None, tokenizer.chat_template)
@@ -108,6 +109,7 @@ def make_plan(config: Config, devices: Sequence[jax.Device]) -> Plan:
         epoch=Epoch(rows, own.batch_size),
         prompts_sha256=hashlib.sha256(ascii(identity).encode()).hexdigest(),
         answers_sha256=[],
+        schedule=schedule_of(config, Epoch(rows, own.batch_size)),
         export_fields={JETON_FIELD: current},
         pipeline=pipeline,
         problems=problems,

@@ -7,7 +7,7 @@ from typing import Any
 
 from jgrpo.config.keys import keys_of
 from jgrpo.config.schema import Config, JetonConfig
-from jgrpo.data.prompts import Style
+from jgrpo.data.style import Style
 from jgrpo.errors import InputError
 from jgrpo.jeton.encoding import CLOSE, OPEN
 from jgrpo.models.hub import JETON_FIELD

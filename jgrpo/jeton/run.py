@@ -14,9 +14,10 @@ from jgrpo.jeton import recipe
 from jgrpo.jeton.learner import Learner
 from jgrpo.jeton.plan import Plan, make_plan
 from jgrpo.jeton.stream import ExampleStream
-from jgrpo.models.hub import model_folder
+from jgrpo.models.hub import folder_of
 from jgrpo.rollout.native import NativeEngine
 from jgrpo.training.parts import Parts, make_evaluation, make_scorer, warn_of_idle_keys
+from jgrpo.training.pins import pinned
 from jgrpo.training.pretrained import Pretrained
 from jgrpo.training.run import carry_out
 
@@ -28,9 +29,9 @@ def train(config: Config, workdir: Path) -> None:
     if lines := only_for_grpo(config):
         raise InputError("; ".join(lines))
     warn_of_idle_settings(config, is_jeton=True)
+    config = pinned(config, workdir)
     if config.num_steps == 0:
-        name, code = config.model.name, config.model.trust_remote_code
-        saved = hosts.together(lambda: recipe.saved_recipe(model_folder(name, code=code)))
+        saved = hosts.together(lambda: recipe.saved_recipe(folder_of(config.model)))
         config = recipe.with_recipe(config, saved)
     plan = hosts.together(lambda: make_plan(config, jax.devices()))
     warn_of_idle_keys(config, plan.held_out)
@@ -42,7 +43,7 @@ def _parts(config: Config, plan: Plan, workdir: Path, resources: contextlib.Exit
     stream = resources.enter_context(contextlib.closing(ExampleStream(plan.pipeline)))
     if plan.eval_sampling:
         sampler = functools.partial(engine.sampler, plan.eval_sampling)
-        scorer = make_scorer(config, "held-out", plan.held_out, resources)
+        scorer = make_scorer(config, "held-out", plan.held_out, plan, resources)
         evaluation = make_evaluation(config, plan.problems, sampler, scorer)
 
     def learner(pretrained: Pretrained, _: int) -> Learner:

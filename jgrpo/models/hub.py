@@ -7,7 +7,8 @@ from typing import Any
 import huggingface_hub
 from tqdm import tqdm
 
-from jgrpo.errors import InputError, first_line
+from jgrpo.config.schema import ModelConfig
+from jgrpo.errors import InputError
 
 JETON_FIELD = "jgrpo_jeton"  # In the config.json of a model that jeton training has exported.
 
@@ -21,12 +22,16 @@ class _NoBar(tqdm):
         super().__init__(*args, **kwargs | {"disable": True})
 
 
-def model_folder(name: str, *, weights: bool = False, code: bool = False) -> Path:
+def model_folder(
+    name: str, *, revision: str = "", weights: bool = False, code: bool = False
+) -> Path:
     """A local folder with the model's config and tokenizer, and its weights and code if asked."""
     folder = Path(name).expanduser()
     if folder.is_dir():
+        if revision:
+            raise InputError(f"model.revision is for the hub, and {name} is a folder; unset it")
         return folder
-    download = functools.partial(huggingface_hub.snapshot_download, name)
+    download = functools.partial(huggingface_hub.snapshot_download, name, revision=revision or None)
     try:
         folder = Path(download(allow_patterns=_TEXT_FILES + ["*.py"] * code, tqdm_class=_NoBar))
         if weights:
@@ -35,7 +40,19 @@ def model_folder(name: str, *, weights: bool = False, code: bool = False) -> Pat
             folder = Path(download(allow_patterns=patterns, tqdm_class=bar))
         return folder
     except Exception as error:  # Its failures have no common base: ids, HTTP, network, disk.
-        raise _not_found("model.name", name, error) from error
+        at = f" at model.revision {revision!r}" * bool(revision)
+        raise not_supplied(f"model.name {name!r}{at} is not a folder", error) from error
+
+
+def folder_of(model: ModelConfig, *, weights: bool = False) -> Path:
+    return model_folder(
+        model.name, revision=model.revision, weights=weights, code=model.trust_remote_code
+    )
+
+
+def commit_of(model: ModelConfig) -> str:
+    """The commit that the hub gives for this model now. Empty for a folder."""
+    return "" if Path(model.name).expanduser().is_dir() else folder_of(model).name
 
 
 def lasting_name(name: str) -> str:
@@ -53,9 +70,15 @@ def adapter_folder(name: str) -> Path:
             huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=_NoBar)
         )
     except Exception as error:
-        raise _not_found("lora.adapter", name, error) from error
+        raise not_supplied(f"lora.adapter {name!r} is not a folder", error) from error
 
 
-def _not_found(key: str, name: str, error: Exception) -> InputError:
-    cause = first_line(error) or type(error).__name__
-    return InputError(f"{key} {name!r} is not a folder, and the hub did not supply it: {cause}")
+def not_supplied(what: str, error: BaseException) -> InputError:
+    """The hub's explanation comes after the first line of its errors, which is only a status."""
+    cause = " ".join(str(error).split())[:1000] or type(error).__name__
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    remedy = (
+        "\nIf it is gated or private, ask for access on its page, and then run `hf auth login` or "
+        "set HF_TOKEN"
+    ) * (status in (401, 403) or "gated" in cause)
+    return InputError(f"{what}, and the hub did not supply it: {cause}{remedy}")

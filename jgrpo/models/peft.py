@@ -1,6 +1,5 @@
 """Adapters from and to the folders that PEFT reads and writes."""
 
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from jgrpo.errors import InputError
 from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.hub import ADAPTER_CONFIG, ADAPTER_TENSORS, adapter_folder
 from jgrpo.models.lora import Lora, adapter_shapes, projections
+from jgrpo.models.text_files import write_json, write_text_files
 from jgrpo.models.tokenizer import Tokenizer
 from jgrpo.models.weights import (
     check_tensor,
@@ -144,6 +144,7 @@ def export_adapter(
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
+        "revision": None if Path(base).is_dir() else tokenizer.folder.name,  # The hub's commit.
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
         "use_rslora": lora.is_stabilised,
@@ -151,7 +152,7 @@ def export_adapter(
         "layers_to_transform": sorted(map(int, layers)) if is_regular else None,
     }
     with whole_folder(target) as folder:
-        (folder / ADAPTER_CONFIG).write_text(json.dumps(fields, indent=2) + "\n")
+        write_json(folder / ADAPTER_CONFIG, fields)
         tensors = {_tensor_name(at): x for at, x in flatten_dict(adapter).items()}
         save_tensors(tensors, folder / ADAPTER_TENSORS, np.dtype(dtype))
-        tokenizer.save(folder)
+        write_text_files(tokenizer, folder)

@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import json
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +21,7 @@ from jgrpo.errors import InputError
 from jgrpo.models.architecture import Architecture
 from jgrpo.models.decoder import Decoder, Params, init_params
 from jgrpo.models.hub import JETON_FIELD
+from jgrpo.models.text_files import write_json, write_text_files
 from jgrpo.models.tokenizer import Tokenizer
 from jgrpo.terminal import get_logger
 from jgrpo.userfiles import read_json
@@ -196,10 +195,10 @@ def export_model(
             "vocab_size": len(params["embed_tokens"]["weight"]),
             **(fields or {}),
         }
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        if (source / "generation_config.json").exists():
-            shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
-        (tokenizer or Tokenizer(source)).save(folder)
+        write_json(folder / "config.json", config)
+        # A jeton model's system prompt is among its fields, and gains an effort each time.
+        has_jetons = JETON_FIELD in config
+        write_text_files(tokenizer or Tokenizer(source), folder, with_defaults=not has_jetons)
 
 
 def _write_tensors(params: Params, folder: Path, dtype: np.dtype, max_shard_size: int) -> None:
@@ -214,4 +213,4 @@ def _write_tensors(params: Params, folder: Path, dtype: np.dtype, max_shard_size
         save_tensors({name: tensors[name] for name in names}, folder / filename, dtype)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
+        write_json(folder / _INDEX, index)

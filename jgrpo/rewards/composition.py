@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from jgrpo.config.schema import RewardConfig
-from jgrpo.rewards.scores import Failure, Score
+from jgrpo.rewards.scores import Failure, Logged, Score
 
 
 class Term(NamedTuple):
@@ -16,6 +16,7 @@ class Term(NamedTuple):
     weight: float
     best: float
     scores: Sequence[Score]
+    logged: Logged = Logged()
 
 
 def max_score(config: RewardConfig, terms: Sequence[Term]) -> float:

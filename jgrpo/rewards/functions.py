@@ -1,22 +1,35 @@
 """The user's reward functions, as they run in a worker."""
 
 import asyncio
+import collections
 import inspect
+import json
 import math
+import sys
 import traceback
+import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jgrpo.config.functions import Function
 from jgrpo.errors import InputError
-from jgrpo.rewards.scores import Failure, Score
+from jgrpo.rewards.arguments import ARGUMENTS, OFFERED, Group
+from jgrpo.rewards.scores import Failure, Logged, Score
+from jgrpo.rewards.source import functions_used_by, strings_in
 from jgrpo.rewards.verifiers.table import import_libraries
 from jgrpo.userfiles import describe
 
-ARGUMENTS = ("prompts", "completions", "completion_ids")
+_LARGEST = 1e18  # Beyond it, the squares in a group's float32 deviation overflow.
 
-_loaded: dict[str, tuple[Path, Callable[..., Any]]] = {}  # In this worker, by name.
+
+class _Loaded(NamedTuple):
+    path: Path
+    function: Callable[..., Any]
+    offered: list[str]  # Those of `OFFERED` that it takes.
+
+
+_loaded: dict[str, _Loaded] = {}  # In this worker, by name.
 
 
 def prepare_worker(
@@ -28,16 +41,38 @@ def prepare_worker(
     for function in functions:
         if clash := [name for name in columns if name in ARGUMENTS]:
             raise InputError(
-                f"the column {clash[0]!r} has the name of a reward function's argument"
+                f"the column {clash[0]!r} has the name of a reward function's argument; rename it "
+                "with data.transform"
             )
-        _loaded[function.name] = function.load()
+        path, loaded = function.load(in_worker=True)
+        signature = inspect.signature(loaded)
+        takes_all = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
+        offered = [name for name in OFFERED if takes_all or name in signature.parameters]
         try:
-            inspect.signature(_loaded[function.name][1]).bind(**dict.fromkeys(names))
+            signature.bind(**dict.fromkeys(names + offered))
         except TypeError as error:
             raise InputError(
                 f"{function} is called with {', '.join(names)} (**kwargs takes those that it does "
-                f"not need): {error}"
+                f"not need), and may take {', '.join(OFFERED)}: {error}"
             ) from None
+        _loaded[function.name] = _Loaded(path, loaded, offered)
+    _rebuild_main([own.function for own in _loaded.values()])
+
+
+def _rebuild_main(functions: Sequence[Callable[..., Any]]) -> None:
+    """Functions from a script or a notebook arrive without their module, `__main__`.
+
+    A pool that one of them starts looks its helpers up there.
+    """
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    for used in (own for function in functions for own in functions_used_by(function)):
+        if used.__module__ == "__main__":
+            vars(main).update({k: v for k, v in used.__globals__.items() if k[:2] != "__"})
+
+
+def strings_of(name: str) -> set[str]:
+    """The text that is written in a function's code."""
+    return strings_in(_loaded[name].function)
 
 
 def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -49,21 +84,41 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
 _runner = asyncio.Runner()
 
 
-def run_function(
-    name: str, prompt: Any, columns: dict[str, Any], completions: list[Any], ids: list[list[int]]
-) -> list[Score]:
-    """Calls it as TRL would."""
-    (path, function), count = _loaded[name], len(completions)
-    arguments = {column: [value] * count for column, value in columns.items()}
-    arguments |= zip(ARGUMENTS, ([prompt] * count, completions, ids), strict=True)
+class _Log:
+    """TRL's `log_metric` and `log_extra`, for one call."""
+
+    def __init__(self) -> None:
+        self.metrics: list[tuple[str, float]] = []
+        self.columns: dict[str, list[Any]] = collections.defaultdict(list)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics.append((str(name), float(value) if math.isfinite(value) else math.nan))
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        """As plain JSON, which the trainer can read without the user's classes."""
+        text = json.dumps(list(values), default=lambda x: getattr(x, "tolist", x.__str__)())
+        self.columns[str(column)] += json.loads(text, parse_constant=lambda _: None)
+
+
+def _call_on(name: str, group: Group, log: _Log) -> Any:
+    """Calls it as TRL would. A column goes before an offered argument of the same name."""
+    _, function, offered = _loaded[name]
+    offers = group.offers() | {"log_metric": log.log_metric, "log_extra": log.log_extra}
+    return call(function, {key: offers[key] for key in offered} | group.arguments())
+
+
+def run_function(name: str, group: Group) -> tuple[list[Score], Logged]:
+    count, log = len(group.ids), _Log()
     try:
-        result = call(function, arguments)
-    except (Exception, SystemExit) as error:
-        lines = traceback.format_exception(error)
-        return [Failure("errors", describe(error, path), "".join(lines))] * count
+        result = _call_on(name, group, log)
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        lines = "".join(traceback.format_exception(error))
+        return [Failure("errors", describe(error, _loaded[name].path), lines)] * count, Logged()
 
     try:
         scores = [_as_score(value, name) for value in result]
+    except InputError:
+        raise
     except (TypeError, ValueError, OverflowError):
         scores = []
     if len(scores) != count or isinstance(result, dict | set):
@@ -71,13 +126,43 @@ def run_function(
             f"the reward function {name} must return a finite number or None for each of its "
             f"{count} completions, not {result!r:.200}"
         )
-    return scores
+    for column, values in log.columns.items():
+        if len(values) != count:
+            raise InputError(
+                f"the reward function {name} gave log_extra {len(values)} values of {column!r}, "
+                f"and must give one for each of its {count} completions"
+            )
+    return scores, Logged(log.metrics, list(log.columns.items()))
 
 
 def _as_score(value: Any, name: str) -> Score:
-    # Beyond 1e18, the squares in a group's float32 deviation overflow.
-    if isinstance(value, str | bytes) or (value is not None and abs(value) > 1e18):
+    if isinstance(value, str | bytes) or (value is not None and math.isinf(value)):
         raise ValueError(value)
     if value is not None and math.isnan(value):
         return Failure("nan", f"the reward function {name} returned NaN")
+    if value is not None and abs(value) > _LARGEST:
+        raise InputError(
+            f"the reward function {name} returned {float(value):g}, and a reward must lie within "
+            f"{_LARGEST:g} of 0, or its square overflows; scale or clip it"
+        )
     return None if value is None else float(value)
+
+
+def check_form(name: str, group: Group) -> None:
+    """Raises if the function stumbles over the form of `group`, and not over the other form."""
+
+    def stumble(group: Group) -> str:
+        try:
+            _call_on(name, group, _Log())
+        except (TypeError, AttributeError) as error:
+            return describe(error, _loaded[name].path)
+        except (Exception, SystemExit):  # A made-up response may well be one that it cannot score.
+            pass
+        return ""
+
+    if (cause := stumble(group)) and not stumble(group.in_other_form()):
+        given, wanted = ("messages", "text") if group.is_chat else ("text", "messages")
+        raise InputError(
+            f"the reward function {name} expects {wanted}, and is given {given} ({cause}); set "
+            f"reward.completions={wanted}"
+        )

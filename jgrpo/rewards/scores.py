@@ -1,7 +1,8 @@
 """What scoring is given, and what comes of it."""
 
 import traceback
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 GIVE_UP_AFTER = 8  # Failures in a row.
 
@@ -24,6 +25,13 @@ class Failure(NamedTuple):
 
 
 Score = float | Failure | None  # None: a function has nothing to say about this response.
+
+
+class Logged(NamedTuple):
+    """What a reward function has passed to `log_metric` and `log_extra` for one group."""
+
+    metrics: Sequence[tuple[str, float]] = ()
+    columns: Sequence[tuple[str, list[Any]]] = ()  # Each has a value for each response.
 
 
 class RewardError(Exception):

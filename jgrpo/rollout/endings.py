@@ -29,4 +29,5 @@ def find_stop(
 
 def text_of(tokenizer: Tokenizer, tokens: Sequence[int], eos_ids: Sequence[int]) -> str:
     """Without the EOS, which need not be a special token."""
-    return tokenizer.decode(tokens[:-1] if tokens[-1] in eos_ids else tokens)
+    said = tokens[:-1] if tokens[-1] in eos_ids else tokens
+    return tokenizer.decode(said, special_tokens=tokenizer.keeps_special_tokens)

@@ -56,8 +56,12 @@ def _mean(values: Sequence[float]) -> float:
     return float(np.mean(values)) if values else math.nan
 
 
-def _histogram(values: Sequence[float], limits: tuple[int, int] | None = None) -> Metrics:
-    counts, edges = np.histogram(values, _BINS, limits)
+def _histogram(values: Sequence[float], limits: tuple[float, float] | None = None) -> Metrics:
+    if values and not limits:  # Large values that are equal, or nearly, leave no room for bins.
+        low, high = min(values), max(values)
+        if high - low < (least := 1e-9 * max(abs(low), abs(high))):
+            limits = low - max(least, 0.5), high + max(least, 0.5)
+    counts, edges = np.histogram(np.asarray(values, float), _BINS, limits)
     return {"edges": edges.round(6).tolist(), "counts": counts.tolist()}
 
 

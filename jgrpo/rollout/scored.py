@@ -4,7 +4,7 @@ import collections
 import math
 import statistics
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jgrpo.data.problem import Problem
 from jgrpo.rewards.composition import Term
@@ -44,6 +44,11 @@ class ScoredGroup(NamedTuple):
             return statistics.fmean(map(self.is_solved, self.known_rewards))
         return min(max(statistics.fmean(self.known_rewards) / self.max_score, 0.0), 1.0)
 
+    def extra(self, index: int) -> dict[str, Any]:
+        """The field `extra` of a response's line, if a function has called `log_extra`."""
+        columns = {name: own[index] for term in self.terms for name, own in term.logged.columns}
+        return {"extra": columns} if columns else {}
+
     def is_solved(self, reward: float) -> bool:
         return reward >= self.max_score - 1e-9
 
@@ -60,7 +65,9 @@ def term_metrics(groups: Sequence[ScoredGroup]) -> dict[str, float]:
     values: dict[str, list[float]] = collections.defaultdict(list)
     for group in groups:
         values["format/correct"] += group.formats
-        for kind, name, _, best, scores in group.terms:
+        for kind, name, _, best, scores, logged in group.terms:
+            for metric, value in logged.metrics:
+                values[f"logged/{metric}"].append(value)
             known = [score for score in scores if isinstance(score, float | int)]
             values[f"{kind}/{name}/mean"] += known
             if kind == "verifier":

@@ -3,7 +3,8 @@
 import concurrent.futures
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -11,19 +12,26 @@ from jgrpo import hosts, interrupts
 from jgrpo.background import Background
 from jgrpo.config.functions import Function
 from jgrpo.config.schema import Config
-from jgrpo.data.problem import Problem
+from jgrpo.data.problem import Problem, as_messages
 from jgrpo.errors import InputError
 from jgrpo.rewards import composition
+from jgrpo.rewards.arguments import Group, Schedule
 from jgrpo.rewards.composition import Term
 from jgrpo.rewards.evolution import Evolution
-from jgrpo.rewards.functions import prepare_worker, run_function
-from jgrpo.rewards.scores import Attempt, RewardError, Score, failure_of
+from jgrpo.rewards.functions import check_form, prepare_worker, run_function, strings_of
+from jgrpo.rewards.pool import Pool
+from jgrpo.rewards.scores import Attempt, RewardError, failure_of
 from jgrpo.rewards.services import Services
 from jgrpo.rewards.verifiers import table
 from jgrpo.rewards.verifiers.answers import has_r1_format, without_stop
-from jgrpo.rewards.worker import Pool
 from jgrpo.rollout.engine import Response
 from jgrpo.rollout.scored import ScoredGroup
+from jgrpo.terminal import get_logger
+
+log = get_logger(__name__)
+
+_TAGS = "<answer>", "</answer>", "</think>", "<finish>", "</finish>"  # Verifiers look for these.
+_MADE_UP = Response([0], [0.0], "stop", "The answer is 1.")
 
 
 class Pending(NamedTuple):
@@ -48,7 +56,7 @@ class Pending(NamedTuple):
 class Scorer:
     """For problems with these columns and verifiers. All that it needs is checked when it is made.
 
-    Only training's scorer `evolves` its rubrics.
+    Only training's scorer evolves its rubrics. `cut_tokens` are missing from a response's text.
     """
 
     def __init__(
@@ -57,31 +65,66 @@ class Scorer:
         columns: Sequence[str],
         verifiers: Sequence[str],
         *,
-        evolves: bool = False,
+        is_training: bool = False,
+        schedule: Schedule = Schedule(),
+        cut_tokens: Mapping[int, str] | None = None,
+        asks_services: bool = True,
     ) -> None:
+        self._is_training, self._schedule = is_training, schedule
+        self._cut_tokens = dict(cut_tokens or {})  # Those that have had no warning yet.
         self._config, self._functions = config.reward, config.reward.functions
         self._stop = config.rollout.stop
         self._names = sorted(table.names_in(verifiers))
         self.name = ", ".join([*verifiers, *map(str, self._functions)]) or "its format and ending"
         self._services = Services(config)
-        self._evolution = Evolution(self._services) if evolves and config.rubrics.evolve else None
+        evolves = is_training and config.rubrics.evolve
+        self._evolution = Evolution(self._services) if evolves else None
         self._resources, self._is_closed = contextlib.ExitStack(), False
         self._background = self._resources.enter_context(Background())
         warm_up = functools.partial(prepare_worker, self._names, self._functions, list(columns))
         self._pool = Pool(config.reward.workers, warm_up)
         self._resources.callback(self._pool.close)
         try:
-            hosts.from_leader(self._start)
+            hosts.from_leader(lambda: self._start(asks_services))
         except BaseException:
             self.close()
             raise
 
-    def _start(self) -> None:
+    def _start(self, asks_services: bool) -> None:
         if self._evolution and "rubric" not in self._names:
             raise InputError("rubrics.evolve is set, but no row has the rubric verifier")
-        self._background.start(table.check_needs(self._services, self._names)).result()
+        if asks_services:
+            self._background.start(table.check_needs(self._services, self._names)).result()
         if self._functions or any(table.VERIFIERS[name].score for name in self._names):
             self._pool.start(self.name)
+
+    def rehearse(self, problems: Sequence[Problem]) -> None:
+        """Finds what would otherwise show only once the weights have loaded, or never.
+
+        A function is called, on a made-up response, only if its code suggests that it wants the
+        other form of completions.
+        """
+        texts = set(_TAGS if self._names or self._config.format != "off" else ())
+        groups = [self._group(problem, [_MADE_UP]) for problem in problems]
+        has_called = False
+        for name, *_ in self._functions:
+            texts |= (own := self._pool.submit(strings_of, name, timeout=None).result())
+            for group in {g.is_chat: g for g in groups if g.is_chat != ("content" in own)}.values():
+                has_called = True
+                with contextlib.suppress(RewardError, TimeoutError):
+                    self._in_pool(check_form, name, group).result()
+        if has_called:
+            self._pool.restart()
+        written = "".join(texts).replace("\\", "")  # A pattern may have escaped a tag's characters.
+        self._warn_of_cut([i for i, token in self._cut_tokens.items() if token in written])
+
+    def _warn_of_cut(self, ids: Iterable[int]) -> None:
+        if tokens := [self._cut_tokens.pop(i) for i in sorted(self._cut_tokens.keys() & ids)]:
+            log.warning(
+                "a special token is cut from a response before the reward sees it: %s; "
+                "rollout.keep_special_tokens keeps it",
+                " ".join(tokens),
+            )
 
     def get_state(self) -> dict[str, Any]:
         return {"rubrics": self._evolution.buffer.get_state()} if self._evolution else {}
@@ -92,6 +135,8 @@ class Scorer:
 
     def submit(self, problem: Problem, responses: Sequence[Response]) -> Pending:
         """An error that ends the run interrupts it at once."""
+        for response in responses if self._cut_tokens else ():
+            self._warn_of_cut(itertools.compress(response.tokens, response.mask))
         attempts = [
             Attempt(without_stop(r.answer, self._stop), len(r.tokens), problem.question)
             for r in responses
@@ -104,7 +149,7 @@ class Scorer:
         def finish() -> ScoredGroup:
             for future in proposals:
                 future.result()()
-            terms = [t._replace(scores=_scores(f, t.name, len(responses))) for t, f in parts]
+            terms = [_filled(term, future, len(responses)) for term, future in parts]
             return self._compose(problem, responses, terms)
 
         futures = [future for _, future in parts] + proposals
@@ -129,17 +174,28 @@ class Scorer:
     def _call(
         self, function: Function, problem: Problem, responses: Sequence[Response]
     ) -> tuple[Term, Future]:
-        is_chat = not isinstance(problem.prompt, str)
-        completions = [response.messages if is_chat else response.text for response in responses]
-        ids = [list(response.tokens) for response in responses]
         name, _, options = function
-        future = self._in_pool(
-            run_function, name, problem.prompt, problem.columns, completions, ids
-        )
+        future = self._in_pool(run_function, name, self._group(problem, responses))
         weight, best = options.get("weight", 1.0), options.get("max_score", self._config.max_score)
         return Term("function", name, weight, best, ()), future
 
-    def _in_pool(self, function: Callable[..., list[Score]], *arguments: Any) -> Future:
+    def _group(self, problem: Problem, responses: Sequence[Response]) -> Group:
+        form, prompt = self._config.completions, problem.prompt
+        # The weights' version, and not the trainer's step: a resume scores waiting groups again.
+        step = max((r.versions[-1] for r in responses if r.versions), default=0)
+        return Group(
+            is_chat=not isinstance(prompt, str) if form == "auto" else form == "messages",
+            prompt_text=problem.question,
+            prompt_messages=as_messages(prompt),
+            texts=[response.text for response in responses],
+            messages=[response.messages for response in responses],
+            ids=[list(response.tokens) for response in responses],
+            columns=problem.columns,
+            answer=problem.answer,
+            state=self._schedule.state(step, is_evaluation=not self._is_training),
+        )
+
+    def _in_pool(self, function: Callable[..., Any], *arguments: Any) -> Future:
         return self._pool.submit(function, *arguments, timeout=self._config.timeout)
 
     def _propose(self, truth: Any, attempts: list[Attempt]) -> Future[Callable[[], None]]:
@@ -174,10 +230,13 @@ class Scorer:
         self._resources.close()
 
 
-def _scores(future: Future[list[Score]], name: str, count: int) -> list[Score]:
+def _filled(term: Term, future: Future, count: int) -> Term:
     try:
-        return future.result()
+        result = future.result()
     except RewardError as error:
-        return [error.failure] * count
+        return term._replace(scores=[error.failure] * count)
     except TimeoutError:
-        return [failure_of(TimeoutError("it took over reward.timeout"), name)] * count
+        failure = failure_of(TimeoutError("it took over reward.timeout"), term.name)
+        return term._replace(scores=[failure] * count)
+    scores, logged = result if term.kind == "function" else (result, term.logged)
+    return term._replace(scores=scores, logged=logged)

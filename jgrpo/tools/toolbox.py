@@ -16,9 +16,9 @@ from jgrpo.config.functions import Function
 from jgrpo.config.schema import PYTHON_TOOL, Config
 from jgrpo.errors import InputError, RunError
 from jgrpo.rewards import functions
+from jgrpo.rewards.pool import Pool
 from jgrpo.rewards.sandbox import Sandbox
 from jgrpo.rewards.scores import RewardError
-from jgrpo.rewards.worker import Pool
 from jgrpo.tools.calls import Call
 
 _CHARACTERS_PER_TOKEN = 64  # Output beyond so many for each token cannot fit in a response.
@@ -27,7 +27,7 @@ _loaded: dict[str, Callable[..., Any]] = {}  # In this worker, by name.
 
 def _load(tools: Sequence[Function], takes_text: bool) -> None:
     for tool in tools:
-        _loaded[tool.name] = tool.load()[1]
+        _loaded[tool.name] = tool.load(in_worker=True)[1]
         try:
             if takes_text:
                 inspect.signature(_loaded[tool.name]).bind("")

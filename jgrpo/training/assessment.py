@@ -47,6 +47,7 @@ def assess(origin: Files, workdir: Path | None, output: Path | None) -> None:
     default = workdir / f"eval-{origin.step}" if workdir else default
     folder = hosts.from_leader(lambda: _free_folder(output, default))
     plan = origin.adapted(hosts.together(lambda: make_plan(config, jax.devices())))
+    plan = dataclasses.replace(plan, schedule=origin.schedule)
     plan.refuse_jetons()
     warn_of_idle_keys(config, plan.held_out)
     workdirs.check_hosts_agree(config, plan)
@@ -150,6 +151,7 @@ def _responses(groups: Sequence[ScoredGroup]) -> Iterator[dict[str, Any]]:
                 "request_info": request_info(problem, response),
                 "reward": reward,
                 "solved": group.is_solved(reward),
+                **group.extra(i),
             }
 
 

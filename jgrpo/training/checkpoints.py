@@ -15,7 +15,7 @@ from jgrpo import hosts, interrupts
 from jgrpo.errors import InputError, RunError
 from jgrpo.runtime import is_out_of_memory
 from jgrpo.terminal import get_logger
-from jgrpo.training.checksums import array_checksum, is_finite, json_checksum
+from jgrpo.training.checksums import checksums_of, differ, is_finite, json_checksum
 from jgrpo.training.optimizer import TrainState
 from jgrpo.training.storage import Lease, cause_of, impatient_handlers
 
@@ -60,7 +60,7 @@ class Checkpoints:
         if step in self.steps():
             return
         hosts.from_leader(self.lease.check)
-        checksums = {name: array_checksum(tree) for name, tree in state._asdict().items()}
+        checksums = checksums_of("params", state.params) | checksums_of("moments", state.moments)
         progress = progress | {"format_version": FORMAT_VERSION, "checksums": checksums}
         items = ocp.args.Composite(
             params=ocp.args.StandardSave(state.params),
@@ -122,8 +122,8 @@ class Checkpoints:
             ocp.StandardCheckpointHandler().restore, args=ocp.args.StandardRestore(shapes)
         )
         tree = self._restore(step, item, read)
-        expected = progress.get("checksums", {}).get(item)  # Format 1 has none.
-        if expected and expected != array_checksum(tree):
+        expected = progress.get("checksums", {})  # Format 1 has none.
+        if differ(item, expected, checksums_of(item, tree)):
             raise DamagedError(f"{self.folder / str(step)} is damaged: its {item} have changed")
         if not is_finite(tree):
             raise DamagedError(f"{self.folder / str(step)} is damaged: its {item} are not finite")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,15 +10,43 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, UInt32
 
 
+def _sums_of(array: Array) -> UInt32[Array, " 2"]:
+    """The sum of the elements' bits; and of a hash of each with its place, which sees a swap."""
+    bits = jax.lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}").astype(jnp.uint32)
+    place = jnp.uint32(0)
+    for axis, size in enumerate(array.shape):
+        place = place * size + jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis)
+    mixed = (bits ^ (place * jnp.uint32(0x9E3779B1))) * jnp.uint32(0x85EBCA6B)
+    mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(0xC2B2AE35)
+    mixed ^= mixed >> 13
+    # One reduction, so that the array is read once and the hashes are never stored.
+    sums = jax.lax.reduce(
+        (bits, mixed),
+        (jnp.uint32(0), jnp.uint32(0)),
+        lambda a, b: (a[0] + b[0], a[1] + b[1]),
+        tuple(range(array.ndim)),
+    )
+    return jnp.stack(sums)
+
+
 @jax.jit
-def _sums(arrays: list[Array]) -> UInt32[Array, " arrays"]:
-    bits = (jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}") for x in arrays)
-    return jnp.stack([array.sum(dtype=jnp.uint32) for array in bits])
+def _sums(arrays: list[Array]) -> UInt32[Array, "2 arrays"]:
+    return jnp.stack([_sums_of(array) for array in arrays], axis=1)
 
 
-def array_checksum(tree: Any) -> str:
-    """Computed on the arrays' devices. Integer sums are the same on any mesh."""
-    return json_checksum(_sums(jax.tree.leaves(tree)).tolist())
+def checksums_of(name: str, tree: Any) -> dict[str, str]:
+    """Computed on the arrays' devices. Integer sums are the same on any mesh.
+
+    Older checkpoints have only the first, which is blind to elements that change places.
+    """
+    plain, placed = map(json_checksum, _sums(jax.tree.leaves(tree)).tolist())
+    return {name: plain, f"{name}_in_order": placed}
+
+
+def differ(name: str, saved: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
+    """Whether any checksum of `name` that both have is not the same in both."""
+    pairs = ((saved.get(key), current.get(key)) for key in (name, f"{name}_in_order"))
+    return any(a and b and a != b for a, b in pairs)
 
 
 @jax.jit

@@ -3,9 +3,7 @@
 import functools
 import logging
 import sys
-import traceback
 from collections.abc import Sequence
-from typing import Any
 
 from tqdm import tqdm
 
@@ -43,14 +41,8 @@ def quiet_orbax() -> None:
             record.levelno < logging.ERROR or "orbax" not in record.pathname + record.getMessage()
         )
 
-    def on_unraisable(event: Any) -> None:
-        text = "".join(traceback.format_exception(event.exc_value))
-        if "orbax" not in text and "Event loop is closed" not in text:
-            usual(event)
-
     for name in ("absl", "asyncio"):
         logging.getLogger(name).addFilter(is_news)  # noqa: TID251
-    usual, sys.unraisablehook = sys.unraisablehook, on_unraisable
 
 
 class Progress:

@@ -58,6 +58,7 @@ def make_engine(
         contexts.append(plan.held_out.longest + plan.eval_sampling.max_new_tokens)
     needs = Needs(
         model=config.model.name,
+        revision=config.model.revision,
         architecture=plan.model.architecture,
         tokenizer=plan.tokenizer,
         context=max(contexts),

@@ -90,14 +90,14 @@ class Builder:
         if not plan.eval_sampling:
             return None
         sampler = functools.partial(self._sampler, plan.eval_sampling)
-        scorer = make_scorer(config, "held-out", plan.held_out, self.resources)
+        scorer = make_scorer(config, "held-out", plan.held_out, plan, self.resources)
         return make_evaluation(config, plan.held_out, sampler, scorer)
 
     def _stream(self) -> Stream:
         config, own, problems = self.config, self.config.stream, self.plan.train
         collector = Collector(
             self._sampler(self.plan.sampling, config.seed),
-            make_scorer(config, "training", problems, self.resources),
+            make_scorer(config, "training", problems, self.plan, self.resources),
             max_staleness=config.lag if own.max_staleness is None else own.max_staleness,
             inflight_updates=own.inflight_updates,
         )

@@ -23,12 +23,14 @@ log = get_logger(__name__)
 
 # Other commands look these up to find the run's checkpoints, and to keep off its servers.
 _WHEREABOUTS = "checkpoint.dir", "vllm.urls"
+# Where a key's default is not what jgrpo did before it had the key.
+_BEFORE_THE_KEY = {"data.templated": "wrap"}
 
 
 def settings_in(progress: Progress) -> dict[str, Any]:
-    """A checkpoint's settings, by dotted key. Keys that are newer than it have their defaults."""
+    """A checkpoint's settings, by dotted key. Newer keys have the values that it ran with."""
     defaults = {key.path: key.default for key in keys_of(Config)}
-    return json.loads(json.dumps(defaults)) | flatten(progress["config"])
+    return json.loads(json.dumps(defaults)) | _BEFORE_THE_KEY | flatten(progress["config"])
 
 
 def _recorded(progress: Progress) -> dict[str, Any]:
@@ -121,13 +123,14 @@ class SettingsLog:
         self._write("config.json", unflatten_dict(self._written, sep="."))
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
-        def replace() -> None:
-            try:
-                replace_file(self._workdir / name, f"{json.dumps(content, indent=2)}\n".encode())
-            except OSError as error:
-                raise RunError(f"cannot write to {self._workdir}: {error.strerror}") from error
+        hosts.from_leader(lambda: write_record(self._workdir / name, content))
 
-        hosts.from_leader(replace)
+
+def write_record(path: Path, content: dict[str, Any]) -> None:
+    try:
+        replace_file(path, f"{json.dumps(content, indent=2)}\n".encode())
+    except OSError as error:
+        raise RunError(f"cannot write to {path.parent}: {error.strerror}") from error
 
 
 def check_for_updates(workdir: Path, history: History, is_untrained: bool) -> None:

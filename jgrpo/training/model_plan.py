@@ -10,11 +10,11 @@ import jax.numpy as jnp
 
 from jgrpo import cluster, runtime
 from jgrpo.config.schema import Config, MeshConfig, ModelConfig
-from jgrpo.data.prompts import style_of
+from jgrpo.data.style import style_of
 from jgrpo.errors import InputError
 from jgrpo.models.architecture import Architecture, read_architecture
 from jgrpo.models.decoder import Decoder, Params
-from jgrpo.models.hub import JETON_FIELD, model_folder
+from jgrpo.models.hub import JETON_FIELD, folder_of
 from jgrpo.models.layout import Layout
 from jgrpo.models.lora import Lora, adapter_shapes
 from jgrpo.models.mesh import Shape, make_mesh
@@ -65,11 +65,13 @@ def plan_model(
     config: Config, devices: Sequence[jax.Device], added_tokens: Sequence[str] = ()
 ) -> ModelPlan:
     """For a model that is used without any data."""
-    trust = config.model.trust_remote_code
-    folder = model_folder(config.model.name, code=trust)
-    architecture, tokenizer = read_architecture(folder), Tokenizer(folder, trust_remote_code=trust)
+    architecture = read_architecture(folder := folder_of(config.model))
+    tokenizer = style_of(config.data, Catalogue()).open_tokenizer(
+        folder,
+        trust_remote_code=config.model.trust_remote_code,
+        keeps_special_tokens=config.rollout.keep_special_tokens,
+    )
     tokenizer.add(added_tokens)
-    tokenizer.use_template(style_of(config.data, Catalogue()).own_template)
     model, lora = trained_model(config, grown(architecture, tokenizer), devices)
     return ModelPlan(folder=folder, model=model, lora=lora, tokenizer=tokenizer)
 

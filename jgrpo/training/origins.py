@@ -10,23 +10,28 @@ from typing import Any
 import jax
 
 from jgrpo.config.inference import inference_config
-from jgrpo.config.keys import flatten
 from jgrpo.config.recorded import is_workdir
 from jgrpo.errors import InputError, RunError
 from jgrpo.models.hub import ADAPTER_CONFIG, lasting_name
 from jgrpo.models.lora import Lora
+from jgrpo.rewards.arguments import Schedule
+from jgrpo.terminal import get_logger
 from jgrpo.training.checkpoints import Checkpoints, DamagedError
+from jgrpo.training.checksums import differ
+from jgrpo.training.history import settings_in
 from jgrpo.training.model_plan import AnyPlan, ModelPlan, plan_model
 from jgrpo.training.pretrained import Pretrained
 from jgrpo.training.snapshot import Snapshot
 from jgrpo.training.storage import checkpoint_folder
 from jgrpo.training.workdir import recorded_checkpoint_dir
 
+log = get_logger(__name__)
+
 
 class Files:
     """Those of `model.name`, and of `lora.adapter`."""
 
-    step = 0
+    step, schedule = 0, Schedule()
     added_tokens: Sequence[str] = ()
 
     def __init__(self, given: Mapping[str, Any], keys: frozenset[str]) -> None:
@@ -66,9 +71,10 @@ class Checkpoint(Files):
                 raise InputError(f"{workdir} has no checkpoint of step {step!r}, only of {steps}")
             self._progress = progress = self._checkpoints.progress(self.step)
         self.added_tokens = progress.get("added_tokens", ())
+        self.schedule = Schedule(*progress.get("schedule", [max(self.step, 1)]))
 
         # What the run's paths held then, and not what they lead to now.
-        theirs = flatten(progress["config"])
+        theirs = settings_in(progress)
         if name := given.get("model.name"):
             is_same = name == theirs["model.name"]
             given = {**given, "model.name": progress["model"] if is_same else lasting_name(name)}
@@ -80,6 +86,9 @@ class Checkpoint(Files):
                 "data.system_prompt": progress["system_prompt"],
                 "data.system_prompt_file": "",
             }
+        elif (file := theirs["data.system_prompt_file"]) and not Path(file).expanduser().exists():
+            log.warning("the run's system prompt was in %s, which is gone, and is left out", file)
+            theirs["data.system_prompt_file"] = ""
         self.config = inference_config(given, keys, theirs)
 
     def adapted(self, plan: AnyPlan) -> AnyPlan:
@@ -105,7 +114,7 @@ class Checkpoint(Files):
 
     def load(self, plan: ModelPlan) -> Snapshot:
         snapshot, pretrained = self.load_trained(plan), Pretrained(self.config, plan)
-        if pretrained.checksums["frozen"] != self._progress.get("frozen"):
+        if differ("frozen", self._progress, pretrained.checksums):
             raise InputError(
                 f"the weights of {snapshot.name} are not those that the adapter was trained on"
             )

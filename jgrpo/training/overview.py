@@ -1,15 +1,21 @@
 """A run's data, described for a person."""
 
+import contextlib
+import dataclasses
+import functools
 from collections.abc import Iterator
 
+import jax
 import numpy as np
 
 from jgrpo.config.idle import warn_of_idle_settings
-from jgrpo.config.schema import Config
-from jgrpo.data.loading import Loader
-from jgrpo.data.mixture import Part
+from jgrpo.config.schema import Config, MeshConfig
+from jgrpo.data.mixture import Mixture, Part
+from jgrpo.models.hub import WEIGHT_FILES, commit_of
 from jgrpo.models.tokenizer import Tokenizer
+from jgrpo.rollout.scoring import Scorer
 from jgrpo.terminal import get_logger
+from jgrpo.training.plan import Plan, check_length, last_step, make_plan
 
 log = get_logger(__name__)
 
@@ -17,18 +23,34 @@ _PERCENTILES = {"min": 0, "median": 50, "90%": 90, "99%": 99, "max": 100}
 
 
 def show_data(config: Config) -> None:
+    """It refuses what a run would, apart from what depends on the run's machine and services."""
     warn_of_idle_settings(config)
     if config.atropos.url:
         log.info("the training data come from Atropos, and cannot be shown before a run")
-    loader = Loader.of(config)
-    for key, problems in zip(("data.train", "data.eval"), loader.load_both(), strict=True):
-        for part in problems.parts:
-            lines = [
-                f"{key}: {part.source.name}" + " (from the cache)" * part.was_cached,
-                *_facts(part, list(map(str, config.reward.functions))),
-            ]
-            lines += _samples(part, loader.tokenizer, config.console.samples)
-            log.info("%s\n", "\n".join(lines))
+    config = dataclasses.replace(config, mesh=MeshConfig())
+    plan = make_plan(config, jax.local_devices()[:1], functools.partial(_show, config))
+    if not (commit_of(config.model) or any(plan.folder.glob(WEIGHT_FILES))):
+        log.warning("%s has no %s, which a run needs", plan.folder, WEIGHT_FILES)
+    check_length(config, last_step(config, plan.epoch, 0, 0), 0)
+    for problems in filter(None, (plan.train, plan.held_out)):
+        _try_functions(config, problems, plan)
+
+
+def _try_functions(config: Config, problems: Mixture, plan: Plan) -> None:
+    columns, cut = list(problems.columns), plan.tokenizer.cut_tokens
+    scorer = Scorer(config, columns, problems.verifiers, cut_tokens=cut, asks_services=False)
+    with contextlib.closing(scorer):
+        scorer.rehearse(problems.firsts)
+
+
+def _show(config: Config, key: str, problems: Mixture, tokenizer: Tokenizer) -> None:
+    for part in problems.parts:
+        lines = [
+            f"{key}: {part.source.name}" + " (from the cache)" * part.was_cached,
+            *_facts(part, list(map(str, config.reward.functions))),
+            *_samples(part, tokenizer, config.console.samples),
+        ]
+        log.info("%s\n", "\n".join(lines))
 
 
 def _facts(part: Part, functions: list[str]) -> Iterator[str]:

@@ -8,14 +8,15 @@ import jax
 from etils import epath
 
 from jgrpo import hosts
-from jgrpo.config.recorded import is_workdir, settings_of
+from jgrpo.config.recorded import has_lost_config, is_workdir, settings_of
 from jgrpo.config.schema import Config
 from jgrpo.errors import InputError
 from jgrpo.reporting.lines import read_metrics
 from jgrpo.terminal import get_logger
 from jgrpo.training.checkpoints import Checkpoints, Progress
-from jgrpo.training.history import read_history
+from jgrpo.training.history import read_history, write_record
 from jgrpo.training.parts import hold
+from jgrpo.training.records import saved_steps
 from jgrpo.training.storage import Lease, check_shared, checkpoint_folder
 from jgrpo.training.workdir import (
     changed_settings,
@@ -31,7 +32,7 @@ log = get_logger(__name__)
 # hardware and what it reports. A resume compares the model and the prompts by their content.
 _PORTABLE = (
     *("num_", "deterministic", "model.", "mesh.", "hosts.", "vllm.", "sandbox.", "eval."),
-    *("data.train", "data.eval", "data.cache", "rollout.engine", "rollout.slots"),
+    *("data.train", "data.eval", "data.cache", "data.date", "rollout.engine", "rollout.slots"),
     *("trainer.pack_length", "trainer.microbatch_size", "trainer.logit_chunk", "trainer.remat"),
     *("reward.workers", "reward.timeout", "atropos.", "code.url", "judge.url"),
     *("checkpoint.dir", "checkpoint.every", "checkpoint.take_over"),
@@ -49,6 +50,8 @@ def open_checkpoints(
     folder = hosts.together(lambda: checkpoint_folder(workdir, config.checkpoint.dir))
     with contextlib.closing(Checkpoints(folder)) as named:
         newest = named.newest_progress()
+    if hosts.from_leader(lambda: has_lost_config(workdir)):
+        _restore_config(workdir, config, newest)
     if is_branch := hosts.from_leader(lambda: _must_branch(workdir, config, folder, newest)):
         folder = checkpoint_folder(workdir, "")
         log.warning(
@@ -71,6 +74,25 @@ def open_checkpoints(
     steps = origin.steps()
     hosts.from_leader(lambda: check_checkpoints(workdir, config, steps))
     return config, own, origin
+
+
+def _restore_config(workdir: Path, config: Config, named: Progress) -> None:
+    """Writes a lost config.json anew. `named` is the newest progress in `checkpoint.dir`."""
+    with contextlib.closing(Checkpoints(checkpoint_folder(workdir, ""))) as checkpoints:
+        inside = checkpoints.newest_progress()
+
+    def restore() -> None:
+        path, is_own = workdir / "config.json", named.get("workdir") == str(workdir.resolve())
+        if own := (named if is_own else inside):
+            log.warning("%s was damaged or gone, and is restored from step %d", path, own["step"])
+        elif named or saved_steps(workdir):
+            raise InputError(
+                f"{path} is damaged or gone, and no checkpoint of this run can restore it; set "
+                "checkpoint.dir as the run had it, or choose a new --workdir"
+            )
+        write_record(path, own["config"] if own else settings_of(config))
+
+    hosts.from_leader(restore)
 
 
 def _must_branch(workdir: Path, config: Config, folder: epath.Path, newest: Progress) -> bool:

@@ -17,6 +17,7 @@ from jgrpo.rollout.source import Source
 from jgrpo.terminal import get_logger
 from jgrpo.training.evaluation import Evaluation
 from jgrpo.training.loop import Learner
+from jgrpo.training.plan import Setup
 from jgrpo.training.pretrained import Pretrained
 
 log = get_logger(__name__)
@@ -41,10 +42,18 @@ def hold(
 
 
 def make_scorer(
-    config: Config, role: str, problems: Mixture, resources: contextlib.ExitStack
+    config: Config, role: str, problems: Mixture, plan: Setup, resources: contextlib.ExitStack
 ) -> Scorer:
-    scorer = Scorer(config, list(problems.columns), problems.verifiers, evolves=role == "training")
+    scorer = Scorer(
+        config,
+        list(problems.columns),
+        problems.verifiers,
+        is_training=role == "training",
+        schedule=plan.schedule,
+        cut_tokens=plan.tokenizer.cut_tokens,
+    )
     resources.callback(scorer.close)
+    hosts.from_leader(lambda: scorer.rehearse(problems.firsts))
     parts = ", ".join(f"{len(part.rows)} of {part.source.name}" for part in problems.parts)
     log.info("%s problems: %s; scored by %s", role, parts, scorer.name)
     return scorer

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,18 +12,22 @@ from jgrpo.config.schema import Config
 from jgrpo.config.validation import MAX_RESPONSES
 from jgrpo.data.loading import Loader, warn_about
 from jgrpo.data.mixture import Mixture
-from jgrpo.data.prompts import Style
+from jgrpo.data.style import Style
 from jgrpo.errors import InputError
 from jgrpo.models.architecture import Architecture, read_architecture
 from jgrpo.models.decoder import Decoder
 from jgrpo.models.tokenizer import Tokenizer
 from jgrpo.ops.losses import Objective
 from jgrpo.ops.sampling import Distribution
+from jgrpo.rewards.arguments import Schedule
 from jgrpo.rollout.decoding import Sampling
+from jgrpo.terminal import get_logger
 from jgrpo.tools.syntax import Syntax, Tags, Template
 from jgrpo.training.gradient import Policy
 from jgrpo.training.methods import objective_of
 from jgrpo.training.model_plan import ModelPlan, trained_model
+
+log = get_logger(__name__)
 
 _MIN_PACK_LENGTH = 512
 
@@ -40,6 +45,7 @@ class Setup(ModelPlan):
     held_out: Mixture
     pack_length: int
     epoch: Epoch
+    schedule: Schedule  # For the reward functions.
     prompts_sha256: str  # Of the training data, which a resume must not change...
     answers_sha256: list[str]  # ...and of the part that it may.
 
@@ -97,13 +103,22 @@ class Sizer(NamedTuple):
         return self.sampling(prompt, count, own.samples, new, distribution)
 
 
-def make_plan(config: Config, devices: Sequence[jax.Device]) -> Plan:
+def make_plan(
+    config: Config,
+    devices: Sequence[jax.Device],
+    show: Callable[[str, Mixture, Tokenizer], None] | None = None,
+) -> Plan:
+    """`show` takes the place of the warnings about each key's problems."""
     loader, rollout = Loader.of(config), config.rollout
     model, lora = trained_model(config, read_architecture(loader.folder), devices)
     sizer = Sizer(config, model, loader.tokenizer)
+    _warn_of_open_turns(config, loader.tokenizer)
     train, held_out = loader.load_both()
     for key, problems in {"data.train": train, "data.eval": held_out}.items():
-        warn_about(problems, key)
+        if show:
+            show(key, problems, loader.tokenizer)
+        else:
+            warn_about(problems, key)
         _check_vocabulary(problems, model.architecture)
 
     longest = config.data.max_prompt_tokens if config.atropos.url else (train or held_out).longest
@@ -124,7 +139,8 @@ def make_plan(config: Config, devices: Sequence[jax.Device]) -> Plan:
         tokenizer=loader.tokenizer,
         style=loader.style,
         held_out=held_out,
-        epoch=Epoch(train.epoch_size, rollout.prompts_per_step),
+        epoch=(epoch := Epoch(train.epoch_size, rollout.prompts_per_step)),
+        schedule=schedule_of(config, epoch),
         prompts_sha256=train.sha256,
         answers_sha256=[part.store.report.answers_sha256 for part in train.parts],
         tool_syntax=syntax_of(loader.style, loader.tokenizer),
@@ -149,7 +165,7 @@ def syntax_of(style: Style, tokenizer: Tokenizer) -> Syntax | None:
     if not style.catalogue.schemas:
         return Tags(tokenizer, style.catalogue.names) if style.catalogue.names else None
     template = style.template_for(tokenizer) or ""
-    return Template(tokenizer, template, style.template_kwargs, style.catalogue)
+    return Template(tokenizer, template, style.keywords, style.catalogue)
 
 
 def epochs_of(config: Config) -> int | None:
@@ -168,12 +184,30 @@ def last_step(config: Config, epoch: Epoch, done: int, drawn: int) -> int:
     return config.num_steps or 0
 
 
+def schedule_of(config: Config, epoch: Epoch) -> Schedule:
+    epochs_per_step = epoch.per_step / epoch.rows if epoch.rows else 0.0
+    return Schedule(max(last_step(config, epoch, 0, 0), 1), epochs_per_step)
+
+
 def check_length(config: Config, last: int, done: int) -> None:
     if last < done:
         raise InputError(f"the checkpoint of step {done} is beyond num_steps or num_epochs")
     may_have_shrunk = done and epochs_of(config)  # See `last_step`.
     if config.optimizer.warmup_steps > last > 0 and not may_have_shrunk:
         raise InputError(f"optimizer.warmup_steps exceeds the run's {last} steps")
+
+
+def _warn_of_open_turns(config: Config, tokenizer: Tokenizer) -> None:
+    """As when a base model is given a template whose marks its vocabulary lacks."""
+    closing = tokenizer.turns.closing
+    (ids,) = tokenizer.encode([closing], add_special_tokens=False)
+    mark = re.match(r"\s*(<[^\s<>']+>)", closing)
+    if mark and not (config.rollout.stop or set(ids) & set(tokenizer.eos_ids)):
+        log.warning(
+            "the chat template ends a turn with %s, which is not one token of this model, so a "
+            "response runs past it; set --config.rollout.stop='%s'",
+            *[mark[1]] * 2,
+        )
 
 
 def _round_up(size: int, multiple: int) -> int:

@@ -10,12 +10,12 @@ from jgrpo.config.schema import Config
 from jgrpo.errors import InputError
 from jgrpo.models.architecture import read_architecture
 from jgrpo.models.decoder import Params
-from jgrpo.models.hub import ADAPTER_TENSORS, WEIGHT_FILES, adapter_folder, model_folder
+from jgrpo.models.hub import ADAPTER_TENSORS, WEIGHT_FILES, adapter_folder, folder_of
 from jgrpo.models.lora import init_adapter, overlay
 from jgrpo.models.peft import load_adapter
 from jgrpo.models.vocabulary import with_new_rows
 from jgrpo.models.weights import fingerprint, load_params, narrow_params, param_shapes
-from jgrpo.training.checksums import array_checksum, is_finite
+from jgrpo.training.checksums import checksums_of, is_finite
 from jgrpo.training.model_plan import ModelPlan
 
 
@@ -25,13 +25,14 @@ class Pretrained:
     def __init__(self, config: Config, plan: ModelPlan) -> None:
         self._config, self._plan = config, plan
         self.frozen: Params = self._load(plan.frozen_shapes) if plan.lora else {}
-        self.checksums = {"frozen": array_checksum(self.frozen) if plan.lora else None}
-        self.reference, self.checksums["reference"] = None, None
+        self.checksums: dict[str, str | None] = {"frozen": None, "reference": None}
+        self.checksums |= checksums_of("frozen", self.frozen) if plan.lora else {}
+        self.reference = None
         if config.loss.kl_coef:
             # A new adapter changes nothing, so then the frozen model is the reference as it is.
             start = {} if plan.lora and not config.lora.adapter else self.trained()
             whole = overlay(self.frozen, start)
-            self.checksums["reference"] = array_checksum(whole)
+            self.checksums |= checksums_of("reference", whole)
             self.reference = whole if plan.lora else narrow_params(whole, plan.model.dtype)
 
     def trained(self) -> Params:
@@ -43,7 +44,7 @@ class Pretrained:
         return init_adapter(shapes, config.seed) if self._plan.lora else self._load(shapes)
 
     def _load(self, shapes: Params) -> Params:
-        folder = hosts.together(lambda: model_folder(self._config.model.name, weights=True))
+        folder = hosts.together(lambda: folder_of(self._config.model, weights=True))
         if not (tokenizer := self._plan.tokenizer).added:
             return _read(folder, WEIGHT_FILES, lambda: load_params(folder, shapes))
         before = param_shapes(self._plan.model.clone(architecture=read_architecture(folder)))

@@ -178,4 +178,5 @@ class TraceLog:
                     "source": group.problem.source,
                     "prompt": group.problem.prompt,
                     "response": response.text,
+                    **group.extra(i),
                 }

@@ -26,6 +26,7 @@ from jgrpo.training.model_plan import on_devices
 from jgrpo.training.optimizer import init_state, state_shapes
 from jgrpo.training.ownership import open_checkpoints, training_changes
 from jgrpo.training.parts import Parts, hold, warn_of_idle_keys
+from jgrpo.training.pins import pinned
 from jgrpo.training.plan import Setup, check_length, last_step, make_plan
 from jgrpo.training.pretrained import Pretrained
 from jgrpo.training.records import MetricsLog
@@ -39,6 +40,7 @@ AnySetup = TypeVar("AnySetup", bound=Setup)
 def train(config: Config, workdir: Path) -> Snapshot:
     """Trains, or resumes from the workdir's newest checkpoint, and exports the result."""
     warn_of_idle_settings(config)
+    config = pinned(config, workdir)
     plan = hosts.together(lambda: make_plan(config, jax.devices()))
     if plan.has_jetons:
         log.warning(
@@ -107,7 +109,6 @@ class _Run:
             end = loop.run(start)
         if shortage := self.stream.shortage():
             log.info("%s", shortage)
-        plan.tokenizer.use_template(plan.style.own_template)
         if end.step == start.step:  # The export describes the steps that were trained.
             plan = dataclasses.replace(plan, export_fields=saved.get("export_fields", {}))
         snapshot = Snapshot(plan, str(identity["model"]), end.state.params, pretrained.frozen)

@@ -67,23 +67,31 @@ class _Write:
             hosts.abandon(f"it cannot write its part of a checkpoint: {cause_of(error)}")
 
 
+class _ImpatientArrays(ocp.StandardCheckpointHandler):
+    typestr = ocp.StandardCheckpointHandler.typestr  # What it writes is the same.
+
+    async def async_save(self, *args: Any, **options: Any) -> Any:
+        return jax.tree.map(_Write, await super().async_save(*args, **options))
+
+
+class _ImpatientJson(ocp.JsonCheckpointHandler):
+    typestr = ocp.JsonCheckpointHandler.typestr
+
+    async def async_save(self, *args: Any, **options: Any) -> Any:
+        return jax.tree.map(_Write, await super().async_save(*args, **options))
+
+
 def impatient_handlers() -> dict[str, Any]:
     """Orbax's handlers, but a failed write ends its process, and so the others.
 
     Otherwise the hosts would wait for each other at different barriers, for 20 minutes.
     """
 
-    def watch(handler: Any) -> Any:
-        save = handler.async_save
-
-        async def async_save(*args: Any, **options: Any) -> Any:
-            return jax.tree.map(_Write, await save(*args, **options))
-
-        handler.async_save = async_save
-        return handler
-
-    arrays = {name: watch(ocp.StandardCheckpointHandler()) for name in ("params", "moments")}
-    return arrays | {"progress": watch(ocp.JsonCheckpointHandler())}
+    return {
+        "params": _ImpatientArrays(),
+        "moments": _ImpatientArrays(),
+        "progress": _ImpatientJson(),
+    }
 
 
 def cause_of(error: Exception) -> str:

@@ -13,23 +13,25 @@ from etils import epath
 
 from jgrpo import hosts
 from jgrpo.config.keys import flatten
-from jgrpo.config.recorded import is_workdir, settings_of
+from jgrpo.config.recorded import has_lost_config, is_workdir, recorded_settings, settings_of
 from jgrpo.config.schema import Config
 from jgrpo.data.readers.files import file_hash
 from jgrpo.errors import InputError
 from jgrpo.models.hub import lasting_name
 from jgrpo.terminal import get_logger
+from jgrpo.training.checksums import differ
 from jgrpo.training.history import read_history, settings_in
 from jgrpo.training.plan import Setup
 from jgrpo.training.records import saved_steps
 from jgrpo.training.storage import Lease
-from jgrpo.userfiles import read_json, split_function
+from jgrpo.userfiles import split_function
 
 log = get_logger(__name__)
 
 # With another value of one of these, the responses in the buffer are not the ones asked for.
 _SAMPLING_KEYS = (
     *(f"rollout.{key}" for key in ("temperature", "top_p", "top_k", "max_new_tokens", "stop")),
+    "rollout.keep_special_tokens",
     *(f"tools.{key}" for key in ("functions", "syntax", "max_calls")),
 )
 
@@ -39,7 +41,7 @@ def claim(workdir: Path) -> Iterator[None]:
     """Creates the workdir and keeps other runs out. A folder with other contents is refused."""
     if other := enclosing_run(workdir.resolve()):
         raise InputError(f"{workdir} is among the files of {other}; choose another --workdir")
-    if (workdir / "config.json").exists():
+    if (workdir / "config.json").exists() or has_lost_config(workdir):
         if not is_workdir(workdir):
             raise InputError(f"{workdir / 'config.json'} is not a run's; choose another --workdir")
     elif used := [n for n in ("metrics.jsonl", "traces", "export") if (workdir / n).exists()]:
@@ -85,6 +87,7 @@ def identity(config: Config, plan: Setup, workdir: Path) -> dict[str, Any]:
         "system_prompt": plan.style.system_prompt,
         "added_tokens": list(plan.tokenizer.added),
         "export_fields": plan.export_fields,
+        "schedule": list(plan.schedule),
     }
 
 
@@ -111,8 +114,10 @@ def check_hosts_agree(config: Config, plan: Setup) -> None:
 
 def recorded_checkpoint_dir(workdir: Path) -> str:
     """`checkpoint.dir`, as the workdir's latest command had it."""
-    path = workdir / "config.json"
-    return read_json(path).get("checkpoint", {}).get("dir", "") if path.exists() else ""
+    if has_lost_config(workdir) and any(workdir.glob("checkpoints/*/progress")):
+        return ""
+    settings = recorded_settings(workdir) if is_workdir(workdir) else {}
+    return settings.get("checkpoint", {}).get("dir", "")
 
 
 def check_checkpoints(workdir: Path, config: Config, steps: Sequence[int]) -> None:
@@ -160,9 +165,9 @@ def check_resume(saved: dict[str, Any], current: dict[str, Any], holder: str) ->
     if saved.get("lora") != current["lora"]:
         causes = [change for path, change in changes.items() if path.startswith("lora.")]
         refused += ["its LoRA settings differ", *causes]
-    elif saved.get("frozen") != current["frozen"]:
+    elif differ("frozen", saved, current):
         refused += ["the weights of model.name, which the adapter was trained on, differ"]
-    elif len({saved.get("reference"), current["reference"]} - {None}) > 1:
+    elif differ("reference", saved, current):
         key = "lora.adapter" if current["lora"] else "model.name"
         refused += [f"the weights of {key}, which are the KL term's reference, differ"]
     model = _differences(saved.get("architecture", {}), current["architecture"])

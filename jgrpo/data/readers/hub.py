@@ -1,16 +1,19 @@
 """Rows from Hugging Face's `datasets`: by id, from a folder that it saved, or already loaded."""
 
+import hashlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import datasets
 
 from jgrpo.data.problem import Row
 from jgrpo.data.readers.reader import Reader, Role, choose_split
 from jgrpo.data.report import Report
 from jgrpo.errors import InputError, RunError, first_line
+from jgrpo.models.hub import not_supplied
 
 
 def open_hub(name: str, options: dict[str, Any], role: Role) -> Reader:
@@ -27,8 +30,7 @@ def open_hub(name: str, options: dict[str, Any], role: Role) -> Reader:
             streaming=streaming == "true",
         )
     except Exception as error:  # Its failures have no common base: ids, HTTP, network, disk.
-        cause = " ".join(str(error.__cause__ or error).split())[:400] or type(error).__name__
-        raise InputError(f"{name} is not a file, and the hub did not supply it: {cause}") from error
+        raise not_supplied(f"{name} is not a file", error.__cause__ or error) from error
     split = split or choose_split(dataset, role, name)
     return open_dataset(dataset[split] if isinstance(dataset, dict) else dataset, f"{name} {split}")
 
@@ -66,7 +68,21 @@ def open_dataset(dataset: datasets.Dataset | datasets.IterableDataset, where: st
         for index, values in enumerate(plain):
             yield Row(values, f"{where}, index {index}")
 
-    return Reader((where, dataset._fingerprint), rows)
+    return Reader((where, _content_hash(plain)), rows)
+
+
+def _content_hash(dataset: datasets.Dataset) -> str:
+    """Of the rows as they are read, which a function given to `with_transform` may change."""
+    digest = hashlib.sha256()
+    if dataset.format["type"] == "custom":
+        for row in dataset:
+            digest.update(cloudpickle.dumps(row))
+        return digest.hexdigest()
+    digest.update(ascii([dataset.features, dataset.format["columns"]]).encode())
+    for table in dataset.with_format("arrow").iter(1024):
+        for batch in table.combine_chunks().to_batches():
+            digest.update(batch.serialize())
+    return digest.hexdigest()
 
 
 def _streamed(dataset: datasets.IterableDataset, where: str) -> Iterator[Row]:

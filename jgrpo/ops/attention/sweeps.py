@@ -5,6 +5,7 @@ arrays are `[B, heads, T, D]`, or `[B, heads, T]` with a number for each token. 
 than the others shares each of them between neighbours.
 """
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -129,8 +130,8 @@ def on_gpu(
 ) -> list[Array]:
     """A Triton program for each held block, which loops over its visits."""
     from jax.experimental import pallas as pl
-    from jax.experimental.pallas import triton
 
+    options = None if interpret else _triton_options()
     sizes = _sizes(sweep, held, visited, visits)
     block = sizes.block
 
@@ -160,10 +161,20 @@ def on_gpu(
         grid=(sizes.blocks, sizes.heads, sizes.rows),
         in_specs=[whole, whole, [spec(x, True) for x in held], [spec(x, False) for x in visited]],
         out_specs=[spec(x, True) for x in sizes.results],
-        compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
+        compiler_params=options,
         interpret=interpret,
         name=sweep.name,
     )(*visits, list(held), list(visited))
+
+
+def _triton_options() -> Any:
+    try:
+        triton = importlib.import_module("jax.experimental.pallas.triton")
+    except ImportError:
+        raise NotImplementedError(
+            f"JAX {jax.__version__} has no Triton back end; install jgrpo's cuda extra"
+        ) from None
+    return triton.CompilerParams(num_warps=4, num_stages=2)
 
 
 def _load(refs: Sequence[Any]) -> list[Array]:

@@ -29,6 +29,7 @@ class Needs:
     context: int  # Tokens of the longest prompt with the longest response.
     distribution: Distribution  # The one whose logprobs are trained on.
     dtype: str  # A server may have another.
+    revision: str = ""
     trust_remote_code: bool = False
     takes_options: bool = False  # Whether requests may ask for other distributions.
 
@@ -39,6 +40,7 @@ class Needs:
             *("serve", lasting_name(self.model)),
             *("--dtype", self.dtype, "--max-model-len", str(self.context)),
             *("--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"),
+            *["--revision", self.revision] * bool(self.revision),
             *["--trust-remote-code"] * self.trust_remote_code,
         ]
 

@@ -1,0 +1,98 @@
+"""Sharing calls out among workers."""
+
+import pickle
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from jgrpo.errors import InputError
+from jgrpo.rewards.scores import RewardError
+from jgrpo.rewards.worker import Usage, Worker
+from jgrpo.terminal import get_logger
+
+log = get_logger(__name__)
+
+Result = TypeVar("Result")
+
+WORKERS_THAT_WAIT = 8
+_LARGEST_COPIED = 2**30  # Bytes. A larger worker may hold a model, of which one copy must do.
+
+
+class Pool:
+    """Calls begin in the order of their submission. A further worker starts once it is needed.
+
+    Without a `size` there is one worker, and more only if the calls turn out to wait. So a function
+    that computes has one copy of its globals, and one that asks a service does not hold up the run.
+    """
+
+    def __init__(self, size: int | None, warm_up: Callable[[], object]) -> None:
+        self._workers = [Worker(warm_up) for _ in range(size or WORKERS_THAT_WAIT)]
+        self._threads = ThreadPoolExecutor(len(self._workers), "worker")
+        self._dispatcher = ThreadPoolExecutor(1, "dispatcher")
+        self._spare = self._workers[size or 1 :]
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        for worker in reversed(self._workers[: size or 1]):
+            self._idle.put(worker)
+        self._seconds = self._cpu_seconds = 0.0
+
+    def start(self, name: str) -> None:
+        """Starts one, so that what cannot be loaded fails now."""
+        try:
+            self._workers[0].start()
+        except (RewardError, pickle.PicklingError) as error:
+            hint = "; it must not use a lock, a socket or the like from outside its body"
+            hint *= isinstance(error, pickle.PicklingError)
+            raise InputError(f"cannot load {name}: {error}{hint}") from error
+
+    def submit(
+        self, function: Callable[..., Result], *arguments: Any, timeout: float | None
+    ) -> Future[Result]:
+        future: Future[Result] = Future()
+
+        def dispatch() -> None:
+            worker = self._idle.get()
+            if future.set_running_or_notify_cancel():
+                self._threads.submit(call, worker)
+            else:
+                self._idle.put(worker)
+
+        def call(worker: Worker) -> None:
+            try:
+                result, usage = worker.call(function, *arguments, timeout=timeout)
+                self._grow_if_waiting(usage)
+                future.set_result(result)
+            except BaseException as error:
+                future.set_exception(error)
+            finally:
+                self._idle.put(worker)
+
+        self._dispatcher.submit(dispatch).add_done_callback(lambda _: future.cancel())
+        return future
+
+    def _grow_if_waiting(self, usage: Usage) -> None:
+        """Once the calls have waited for a second, and for four fifths of their time."""
+        self._seconds += usage.seconds
+        self._cpu_seconds += usage.cpu_seconds
+        waited = self._seconds - self._cpu_seconds
+        if self._spare and waited > max(1, 0.8 * self._seconds) and usage.memory < _LARGEST_COPIED:
+            spare, self._spare = self._spare, []
+            log.info(
+                "the reward mostly waits, so %d workers now score groups at once, each with its "
+                "own globals; reward.workers sets the number",
+                len(self._workers),
+            )
+            for worker in spare:
+                self._idle.put(worker)
+
+    def restart(self) -> None:
+        """For when no call is in progress: later ones find the user's globals as they began."""
+        for worker in self._workers:
+            worker.kill()
+
+    def close(self) -> None:
+        self._dispatcher.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.close()
+        self._dispatcher.shutdown()
+        self._threads.shutdown()

@@ -1,0 +1,28 @@
+import contextlib
+import multiprocessing
+import textwrap
+
+import pytest
+
+from jgrpo import interrupts
+from jgrpo.config.keys import freeze, to_config_dict
+from jgrpo.config.schema import Config
+from jgrpo.rollout.scoring import Scorer
+
+
+@pytest.fixture
+def scorer_of(tmp_path):
+    """Makes a scorer from keys of `reward`. `source` is a file's, whose function is `f`."""
+    with interrupts.watching(), contextlib.ExitStack() as stack:
+
+        def make(source="", verifiers=(), options=None, **settings):
+            if source:
+                (tmp_path / "reward.py").write_text(textwrap.dedent(source))
+                settings.setdefault("function", f"{tmp_path}/reward.py:f")
+            keys = {f"reward.{name}": value for name, value in settings.items()}
+            config = freeze(Config, to_config_dict(Config, keys))
+            scorer = Scorer(config, ["answer"], verifiers, **options or {})
+            return stack.enter_context(contextlib.closing(scorer))
+
+        yield make
+    assert not multiprocessing.active_children()
