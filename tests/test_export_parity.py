@@ -52,7 +52,9 @@ def test_prompt_text_and_stop_are_those_of_the_evaluation(kind, files, tmp_path,
         inputs = (
             tokenizer(problem.prompt, return_tensors="pt")
             if kind == "base"
-            else tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+            else tokenizer.apply_chat_template(
+                chat, add_generation_prompt=True, return_tensors="pt"
+            )
         )
         assert inputs["input_ids"][0].tolist() == list(problem.tokens)
         said = theirs.generate(**inputs, max_new_tokens=8)[0, len(problem.tokens) :]

@@ -1,10 +1,13 @@
 """A random model small enough to train in a test, and plain references to compare with."""
 
+import contextlib
+import importlib.util
 import json
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import tokenizers
 import transformers
 
@@ -20,6 +23,10 @@ VOCABULARY = ["</s>", "<s>", "<end>", "<unk>", *"0123456789 +=abc:\nusert", "ab"
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
+)
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 CONFIG = {
     "model_type": "llama",
@@ -52,6 +59,23 @@ def write_config(folder, template=TEMPLATE, **fields):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>"
     )
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def write_chatml_config(folder, template=CHATML):
+    """The same, with a token for each byte. As in a base model, `<|im_end|>` is no EOS."""
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<answer>"]
+    vocabulary = special + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    folder.mkdir(parents=True, exist_ok=True)
+    fields = {"vocab_size": len(vocabulary), "bos_token_id": None}
+    (folder / "config.json").write_text(json.dumps(CONFIG | fields))
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({t: i for i, t in enumerate(vocabulary)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(special)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=special[0])
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     return folder
@@ -98,10 +122,20 @@ def sorted_support(logits, distribution):
     )
 
 
+@contextlib.contextmanager
 def pretend_to_have_a_gpu():
-    """Newer versions of JAX ask which GPU they lower Triton for."""
+    """Newer versions of JAX ask which GPU they lower Triton for.
+
+    From 0.12.2 on there is no Triton, and then the block must fail with jgrpo's remedy.
+    """
     device = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
-    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+    has_triton = importlib.util.find_spec("jax.experimental.pallas.triton")
+    refusal = pytest.raises(NotImplementedError, match="no Triton back end; install .* cuda extra")
+    with (
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)),
+        contextlib.nullcontext() if has_triton else refusal,
+    ):
+        yield
 
 
 def export_for(platform, jitted, *arguments):

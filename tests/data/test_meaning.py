@@ -109,7 +109,11 @@ def test_rows_without_an_answer_can_be_dropped_and_counted(load):
 def test_a_template_shows_the_runs_date(seen):
     template = "{{ strftime_now('%d %b %Y') }} {{ messages[0].content }}"
     assert seen("1", chat_template=template, date="2024-07-26")[0] == "26 Jul 2024 1"
-    before, text, after = datetime.date.today(), seen("1", chat_template=template)[0], datetime.date.today()
+    before, text, after = (
+        datetime.date.today(),
+        seen("1", chat_template=template)[0],
+        datetime.date.today(),
+    )
     assert text in (f"{before:%d %b %Y} 1", f"{after:%d %b %Y} 1")
     with pytest.raises(InputError, match="YYYY-MM-DD, not 'today'"):
         seen("1", date="today")

@@ -39,7 +39,9 @@ def export(source, tmp_path):
 
 def rendered(folder, chat, **keywords):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **keywords)
+    text = tokenizer.apply_chat_template(
+        chat, tokenize=False, add_generation_prompt=True, **keywords
+    )
     return text.replace("<|im_start|>", "[").replace("<|im_end|>\n", "]")
 
 

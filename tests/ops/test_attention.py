@@ -105,8 +105,8 @@ def test_the_fused_kernels_lower(name, platform, dtype):
     with pretend_to_have_a_gpu() if name == "gpu" else contextlib.nullcontext():
         inputs = queries, memory, masks(0, 600), cotangent
         text = export_for(platform, both_passes, Kernel(name), dtype, *inputs)
-    assert text.count("stablehlo.custom_call") == 3
-    assert {"gpu": "triton", "tpu": "tpu_custom_call"}[name] in text
+        assert text.count("stablehlo.custom_call") == 3
+        assert {"gpu": "triton", "tpu": "tpu_custom_call"}[name] in text
 
 
 def test_decoding_stops_at_the_longest_row_in_use(monkeypatch):

@@ -60,7 +60,9 @@ def test_a_pool_finds_the_files_helper(scorer_of, pool):
 
 
 def test_a_pool_finds_a_notebooks_helper(scorer_of):
-    exec(textwrap.dedent(POOLED.format("multiprocessing.Pool(2)")), cells := {"__name__": "__main__"})
+    exec(
+        textwrap.dedent(POOLED.format("multiprocessing.Pool(2)")), cells := {"__name__": "__main__"}
+    )
     assert score(scorer_of(function=cells["f"]), PROBLEM, responses("a", "bb")).rewards == [1, 2]
 
 
@@ -90,7 +92,9 @@ def test_functions_in_two_flags_add_up_though_their_names_are_equal(scorer_of, t
     for name, value in {"a": 2.0, "b": 0.5}.items():
         (tmp_path / f"{name}.py").write_text(f"def f(**_): return [{value}]")
         flags += "--config.reward.function", f"{tmp_path}/{name}.py:f"
-    group = score(scorer_of(function=parse_flags(flags)[0].reward.function), PROBLEM, responses("a"))
+    group = score(
+        scorer_of(function=parse_flags(flags)[0].reward.function), PROBLEM, responses("a")
+    )
     assert group.rewards == [2.5]
     assert term_metrics([group]) == {"function/f/mean": 2.0, "function/f_2/mean": 0.5}
     assert parse_flags([*flags, "--config.reward.function="])[0].reward.functions == []

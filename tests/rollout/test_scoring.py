@@ -1,12 +1,10 @@
 import contextlib
-import multiprocessing
 import textwrap
 import threading
 
 import numpy as np
 import pytest
 
-from jgrpo import interrupts
 from jgrpo.config.keys import freeze, to_config_dict
 from jgrpo.config.schema import Config
 from jgrpo.data.problem import Check, Problem
@@ -26,22 +24,6 @@ def responses(*texts):
 
 def score(scorer, problem, responses):
     return scorer.submit(problem, responses).result()
-
-
-@pytest.fixture
-def scorer_of(tmp_path):
-    with interrupts.watching(), contextlib.ExitStack() as stack:
-
-        def make(source="", verifiers=(), **settings):
-            if source:
-                (tmp_path / "reward.py").write_text(textwrap.dedent(source))
-                settings["function"] = f"{tmp_path}/reward.py:f"
-            keys = {f"reward.{name}": value for name, value in settings.items()}
-            scorer = Scorer(freeze(Config, to_config_dict(Config, keys)), ["answer"], verifiers)
-            return stack.enter_context(contextlib.closing(scorer))
-
-        yield make
-    assert not multiprocessing.active_children()
 
 
 def test_a_function_is_called_as_in_trl_in_a_process_without_jax(scorer_of):

@@ -128,6 +128,6 @@ def test_the_update_lowers_for_accelerators(tiny_model, kernel, platform):
     with tiny.pretend_to_have_a_gpu() if kernel == "gpu" else contextlib.nullcontext():
         batch = pack_shapes(length=32, rows=1), None, None, Totals(1, 1)
         text = tiny.export_for(platform, accumulate, params, params, *batch)
-    assert "bf16" in text
-    assert "attention_to_memory" in text
-    assert "optimization_barrier" not in text  # The CPU's tricks stay on the CPU.
+        assert "bf16" in text
+        assert "attention_to_memory" in text
+        assert "optimization_barrier" not in text  # The CPU's tricks stay on the CPU.

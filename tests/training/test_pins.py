@@ -31,7 +31,9 @@ def test_a_new_machine_on_a_later_day_resumes_with_the_date_and_the_commit(
         today = type("date", (datetime.date,), {"today": lambda: datetime.date(2030, 1, day)})
         monkeypatch.setattr(style, "datetime", SimpleNamespace(date=today))
         monkeypatch.setattr(
-            huggingface_hub, "snapshot_download", lambda _, revision, **o: tmp_path / (revision or head)
+            huggingface_hub,
+            "snapshot_download",
+            lambda _, revision, **o: tmp_path / (revision or head),
         )
         settings = "model.name=a/b", f"checkpoint.dir={tmp_path}/saved", "data.eval="
         train(workdir, *settings, f"num_steps={steps}", "data.cache=false")
