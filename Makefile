@@ -1,10 +1,11 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.13
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := -m pytest --numprocesses=2 --dist=loadfile
 REPORT := -rPfE --show-capture=stdout
 
-.PHONY: train test lint test-slow test-parity test-tpu test-vllm test-atropos benchmark
+.PHONY: train test lint test-slow test-parity test-tpu test-vllm test-atropos test-oldest test-newest benchmark
 
 train: $(VENV)/.base
 	$(BIN)/python -m jgrpo.train --config=quickstart --workdir=runs/quickstart $(FLAGS)
@@ -23,6 +24,19 @@ test-slow: $(VENV)/.dev
 
 test-parity: $(VENV)/.dev $(VENV)/.parity
 	$(BIN)/python $(PYTEST) -m 'parity and not gpu' $(REPORT)
+
+# Every dependency at its lower bound. .ci/run leaves this target out for its time.
+test-oldest:
+	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/bin/python
+	$(PYTHON) tests/oldest.py >$(VENV)-oldest/constraints.txt
+	$(MAKE) VENV=$(VENV)-oldest PIP_FLAGS=--constraint=$(VENV)-oldest/constraints.txt test
+
+# The newest JAX needs a newer Python than jgrpo does.
+test-newest:
+	$(MAKE) VENV=$(VENV)-newest PYTHON=$(NEWEST_PYTHON) $(VENV)-newest/.dev
+	$(VENV)-newest/bin/python -m pip install --quiet --upgrade jax
+	$(VENV)-newest/bin/python -c 'import jax; print("JAX", jax.__version__)'
+	$(VENV)-newest/bin/python -m pytest tests/ops
 
 # The TPU compiler gets an environment of its own, where JAX cannot mistake it for a TPU.
 # .ci/run leaves this target out, because libtpu cannot be installed everywhere.
@@ -61,5 +75,5 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(VENV)/.dev $(VENV)/.parity $(VENV)/.tpu: $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable '.[$*]'
 	@touch $@ $(VENV)/.base

@@ -18,6 +18,14 @@ def constant(completions, **_):
 def none(completions, **_):
     return [None] * len(completions)
 
+def huge(completions, **_):
+    return [1e17] * len(completions)
+
+def telling(completions, trainer_state, log_metric, log_extra, **_):
+    log_metric("progress", trainer_state.global_step / trainer_state.max_steps)
+    log_extra("seen", [[text, trainer_state.is_evaluation] for text in completions])
+    return sevens(completions)
+
 def some(completions, **_):
     return [None, *range(len(completions) - 1)]
 

@@ -53,3 +53,29 @@ def test_a_broken_row_gives_status_2(inspect, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         inspect("data.train=a.jsonl")
     assert capsys.readouterr().err.startswith("error: a.jsonl, line 2: not JSON")
+
+
+@pytest.mark.parametrize(
+    ("fields", "source", "message"),
+    [
+        ({"model_type": "gpt2"}, "def f(**_): pass", "gpt2"),
+        ({}, "def f(:", "SyntaxError"),
+        ({}, "def f(solution, **_): pass", "missing a required argument: 'solution'"),
+        ({}, "def f(completions, **_): completions[0][0]['content']", "completions=messages"),
+    ],
+)
+def test_what_a_run_would_refuse_gives_status_2(inspect, tmp_path, capsys, fields, source, message):
+    tiny.write_config(tmp_path / "model", **fields)
+    (tmp_path / "a.jsonl").write_text('{"prompt": "a", "answer": 1}')
+    (tmp_path / "r.py").write_text(source)
+    with pytest.raises(SystemExit, match="2"):
+        inspect("data.train=a.jsonl", "reward.function=r.py:f")
+    assert message in capsys.readouterr().err
+
+
+def test_an_end_of_turn_that_is_no_token_gets_a_warning(inspect, tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "a", "answer": 1}')
+    tiny.write_chatml_config(tmp_path / "base", tiny.CHATML.replace("im_end", "done"))
+    settings = "data.train=a.jsonl", "model.name=base"
+    assert "runs past it; set --config.rollout.stop='<|done|>'" in inspect(*settings)
+    assert "runs past it" not in inspect(*settings, "rollout.stop=<|done|>")

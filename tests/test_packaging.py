@@ -4,32 +4,55 @@ import re
 import shutil
 import subprocess
 import sys
-import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from tests.oldest import DEPENDENCIES
+
 ROOT = Path(__file__).parents[1]
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
 def names(requirements):
     return {re.match(r"[\w.-]+", text)[0].lower().replace("_", "-") for text in requirements}
 
 
-def test_the_dependencies_are_what_the_source_imports():
-    modules = set()
+def nodes():
     for path in (ROOT / "jgrpo").rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                own = [node.module] if hasattr(node, "module") else [x.name for x in node.names]
-                modules |= {name.partition(".")[0] for name in own}
+        yield from ast.walk(ast.parse(path.read_text()))
+
+
+def imports():
+    for node in nodes():
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from (f"{getattr(node, 'module', '')}.{x.name}".lstrip(".") for x in node.names)
+
+
+def test_the_dependencies_are_what_the_source_imports():
+    modules = {name.partition(".")[0] for name in imports()}
     modules -= {*sys.stdlib_module_names, "jgrpo", "IPython"}  # Only a notebook imports the last.
     providers = importlib.metadata.packages_distributions()
     imported = names(name for module in modules for name in providers[module])
-    extras = PROJECT["optional-dependencies"]
-    assert imported == names(PROJECT["dependencies"] + extras["atropos"] + extras["wandb"])
+    assert imported == names(DEPENDENCIES)
+    assert [requirement for requirement in DEPENDENCIES if ">=" not in requirement] == []
+
+
+def test_no_library_is_patched_or_used_by_a_private_name():
+    assert [name for name in imports() if re.search(r"\._[a-z]", name)] == []
+    attributes = [node for node in nodes() if isinstance(node, ast.Attribute)]
+    private = {a.attr for a in attributes if re.match("_[a-z]", a.attr)}
+    private -= {a.attr for a in attributes if isinstance(a.ctx, ast.Store)}
+    private -= {node.name for node in nodes() if isinstance(node, ast.FunctionDef)}
+    assert private <= {
+        "_replace",
+        "_asdict",
+        "_fields",
+        "_make",
+        "_exit",
+    }  # Python documents these.
+    assigned = {a.attr for a in attributes if isinstance(a.ctx, ast.Store)}
+    assert not assigned & {"async_save", "unraisablehook"}
 
 
 @pytest.mark.slow

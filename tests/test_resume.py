@@ -193,6 +193,15 @@ def test_a_damaged_checkpoint_falls_back_loudly(train, finished, copy, caplog, d
     gc.collect()
 
 
+def test_an_empty_config_is_restored_from_the_checkpoint(train, finished, copy, caplog):
+    (copy / "config.json").write_text("")
+    export.main([f"--workdir={copy}"])
+    assert (copy / "export-20/model.safetensors").read_bytes() == outcome(finished)[2]
+    train(copy, "num_steps=20", "eval.every=8", "checkpoint.every=6")
+    assert "config.json was damaged or gone, and is restored from step 20" in caplog.text
+    assert (copy / "config.json").read_text() == (finished / "config.json").read_text()
+
+
 def test_with_no_whole_checkpoint_or_a_newer_format_nothing_is_touched(train, finished, copy):
     edit(copy / "checkpoints/20/progress/metadata", '"format_version": 2', '"format_version": 3')
     with pytest.raises(InputError, match="has format 3"):

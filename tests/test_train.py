@@ -110,6 +110,25 @@ def test_the_epsilon_decides_how_much_a_tiny_difference_counts(train, tmp_path, 
     assert outcome(tmp_path / "run")[1][0]["advantage"] == pytest.approx(advantage, rel=1e-3)
 
 
+def test_a_huge_constant_reward_has_a_histogram(train, tmp_path):
+    settings = "rollout.group_size=1", "stream.filter_equal_rewards=false", "data.eval="
+    *_, line = train(tmp_path, *settings, "num_steps=1", reward="huge")
+    assert line["reward/mean"] == pytest.approx(1e17)
+    assert sum(line["hist/advantage"]["counts"]) == 4
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_what_a_function_sees_and_logs_reaches_the_records(train, tmp_path, keeps):
+    settings = "num_steps=2", f"rollout.keep_special_tokens={keeps}"
+    metrics = train(tmp_path, *settings, reward="telling")
+    assert [line.get("logged/progress") for line in metrics] == [None, 0, 0.5]
+    assert [line.get("eval/logged/progress") for line in metrics] == [0, None, 1]
+    traces = outcome(tmp_path)[1]
+    assert all(trace["extra"] == {"seen": [trace["response"], False]} for trace in traces)
+    with_bos = [trace["response"] for trace in traces if tiny.BOS in trace["response_tokens"]]
+    assert {"<s>" in text for text in with_bos} == {keeps}
+
+
 def test_unscored_responses_are_left_out_of_baseline_and_loss(train, tmp_path):
     line = train(
         tmp_path, "num_steps=1", "loss.advantages=centered", "reward.max_score=6", reward="some"

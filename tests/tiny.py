@@ -130,7 +130,7 @@ def pretend_to_have_a_gpu():
     """
     device = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
     has_triton = importlib.util.find_spec("jax.experimental.pallas.triton")
-    refusal = pytest.raises(NotImplementedError, match="no Triton back end; install .* cuda extra")
+    refusal = pytest.raises(NotImplementedError, match="back end; install jgrpo's cuda extra")
     with (
         jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)),
         contextlib.nullcontext() if has_triton else refusal,

@@ -15,12 +15,15 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.12"]
+        python: ["3.11", "3.13"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          # The last is the default, and make test-newest needs the first.
+          python-version: |
+            3.13
+            ${{ matrix.python }}
       - name: Make room for torch and vLLM
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - name: Allow the namespaces that the sandbox needs

@@ -78,6 +78,10 @@ def test_the_base_preset_is_neutral():
         ("--config.eval.samples=1000000", "eval.samples must be at most 16384"),
         ("--config.num_steps=3 --config.num_epochs=1", "both set"),
         ("--config.num_steps=0 --config.data.eval=", "only evaluates"),
+        (
+            "--config.optimizer.name=sgd",
+            "unknown key optimizer.name; optimizer has learning_rate, ",
+        ),
         ("--config.model.name=", "set --config.model.name"),
         ("--config.data.system_prompt=Be brief", "unexpected argument 'brief'"),
         ("--config=quikstart", "unknown preset"),
@@ -123,11 +127,17 @@ def test_a_config_file(tmp_path):
     assert (config.seed, config.num_steps, config.rollout.stop) == (5, 2, ("x",))
 
 
+def test_a_config_file_takes_what_a_flag_takes(tmp_path):
+    line = "import pathlib; config.data.transform = 'f.py:g'; config.model.name = pathlib.Path('m')"
+    config = parse(config=config_file(tmp_path, line))
+    assert (config.data.transform, config.model.name) == (("f.py:g",), "m")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("config.loss.kl_coeff = 1", "did you mean loss.kl_coef"),
-        ("config.seed = 'a'", "line 4: TypeError"),
+        ("config.seed = 'a'", "line 4: seed must be a whole number, not 'a'"),
         ("config = None", "must return a ConfigDict"),
     ],
 )
@@ -159,6 +169,13 @@ def test_a_value_that_does_less_than_it_says_is_reported(setting, remedy, warnin
     (line,) = idle_settings(parse(*flags))
     assert re.search(warning, line)
     assert idle_settings(parse(*flags, f"--config.{remedy}")) == []
+
+
+def test_a_backslash_that_the_shell_left_is_reported():
+    (line,) = idle_settings(parse(r"--config.rollout.stop=\n\n"))
+    assert line.endswith(r"in bash or zsh, write --config.rollout.stop=$'\n\n'")
+    meant = "--config.rollout.stop=\n\n", r"--config.data.system_prompt=Use \neq and \boxed{}"
+    assert idle_settings(parse(*meant)) == []
 
 
 def test_each_engine_reports_the_settings_that_are_not_its_own():

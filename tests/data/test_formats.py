@@ -170,7 +170,7 @@ def test_a_reward_function_needs_no_answer_and_no_known_verifier(load):
         ({"prompt": ["a"]}, "needs text in 'role' and 'content'"),
         ({"prompt": "[{'role': 'user'"}, "starts like a list of messages"),
         ({"prompt": [{"role": "human", "content": "4"}]}, "role 'human' is not one of"),
-        ({"prompt": [*CHAT, REPLY]}, "assistant's turn"),
+        ({"messages": [*CHAT, REPLY, REPLY]}, "two turns of the assistant's"),
         ({"messages": [REPLY]}, "no text from the user"),
         ({"prompt": "a", "images": ["a.png"]}, "'images' holds images"),
         ({"prompt": "a", "scan": {"bytes": b"", "path": None}}, "'scan' holds images"),

@@ -35,3 +35,18 @@ def test_custom_code_runs_only_when_it_is_trusted(tmp_path):
     tokenizer = Tokenizer(folder, trust_remote_code=True)
     assert marker.exists()
     assert tokenizer.encode(["1"], add_special_tokens=True) == [[tiny.BOS, 5]]
+
+
+def test_a_byte_level_tokenizer_of_the_llama_class_keeps_its_spaces(tmp_path):
+    path = tiny.write_chatml_config(tmp_path) / "tokenizer_config.json"
+    config = json.loads(path.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"}
+    path.write_text(json.dumps(config))
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.decode(tokenizer.encode_plain("a b , c . d")) == "a b , c . d"
+
+
+def test_a_tokenizer_that_loses_text_is_refused(tmp_path):
+    path = tiny.write_chatml_config(tmp_path) / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"pre_tokenizer": None}))
+    with pytest.raises(InputError, match=r"loses text: 'a b , c \. d .* comes back as 'ab,c\.d"):
+        Tokenizer(tmp_path)

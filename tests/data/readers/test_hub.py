@@ -94,6 +94,16 @@ def test_rows_in_python(load):
     assert prompts(load(rows)) == "u"
 
 
+def test_a_dataset_is_known_to_the_cache_by_its_content(load):
+    def with_prompt(text):  # The library's own hash is then the same for all.
+        return dataset("a").map(lambda _: {"question": text}, new_fingerprint="same")
+
+    assert [prompts(load(with_prompt(text))) for text in "ab"] == ["a", "b"]
+    assert load(dataset("b")).parts[0].was_cached
+    changed = dataset("a").with_transform(lambda batch: batch | {"question": ["c"]})
+    assert prompts(load(changed)) == "c"
+
+
 def test_a_column_of_images_is_refused_by_name(load):
     pictures = dataset("a").add_column("figure", [None]).cast_column("figure", datasets.Image())
     with pytest.raises(InputError, match="'figure' holds images"):

@@ -40,6 +40,12 @@ def test_files_as_people_save_them(load, write, name):
     ]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late(load, write, encoding):
+    plain = json.dumps({"prompt": "a", "answer": 1, "filler": "x" * 400_000}) + "\n"
+    assert load(write("a.jsonl", (plain + TEXT).encode(encoding)))[1].prompt == "caf\u00e9 \u20ac5?"
+
+
 def test_a_separator_inside_a_string_does_not_end_the_line(load, write):
     assert (
         load(write("a.jsonl", '{"prompt": "a\u2028b\x85", "answer": 1}'))[0].prompt[1] == "\u2028"
@@ -60,7 +66,7 @@ BROKEN = {
     "expected a JSON object, not": b"[1]",
     "'answer' is given twice": b'{"prompt": "a", "answer": 1, "answer": 2}',
     "half of a surrogate pair": b'{"prompt": "\\ud83d"}',
-    "partly UTF-8 and partly not": b'{"prompt": "caf\xe9"}',
+    "not valid [-\\w]+; save all of the file as UTF-8": b'{"prompt": "caf\xe9"}',
     "may nest 32": nested(MAX_DEPTH),
     "may nest": b"[" * 100_000,
     "may hold 16 MiB": b" " * (MAX_ROW_SIZE + 1),

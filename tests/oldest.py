@@ -1,0 +1,14 @@
+"""Prints a pip constraint that holds each dependency that the tests use at its lower bound."""
+
+import re
+import tomllib
+from pathlib import Path
+
+PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+_EXTRAS = PROJECT["optional-dependencies"]
+DEPENDENCIES = PROJECT["dependencies"] + _EXTRAS["atropos"] + _EXTRAS["wandb"]
+
+if __name__ == "__main__":
+    for requirement in DEPENDENCIES:
+        name, bound = re.sub(r"\[.*\]", "", requirement).split(">=")
+        print(f"{name}=={bound}")
