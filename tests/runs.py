@@ -84,6 +84,8 @@ def on_mesh(shape):
 
 
 def flags(model, files, folder, *more, reward="sevens", mesh="1x1x1"):
+    if any(setting.startswith("reward.function=") for setting in more):  # Flags would add up.
+        reward = ""
     settings = [
         f"model.name={model}",
         "model.dtype=float32",

@@ -1,4 +1,5 @@
 import logging
+import sys
 
 import pytest
 
@@ -15,8 +16,11 @@ def inspect(tmp_path, monkeypatch, capsys):
     tiny.write_config(tmp_path / "model")  # It has no weights.
 
     def go(*settings):
-        inspect_data.main([f"--config.{s}" for s in ("model.name=model", *settings)])
-        return capsys.readouterr().out
+        settings = "model.name=model", "rollout.max_new_tokens=8", *settings
+        inspect_data.main([f"--config.{s}" for s in settings])
+        out, err = capsys.readouterr()
+        print(err, end="", file=sys.stderr)  # For the test to read.
+        return out
 
     return go
 
@@ -77,5 +81,6 @@ def test_an_end_of_turn_that_is_no_token_gets_a_warning(inspect, tmp_path, capsy
     (tmp_path / "a.jsonl").write_text('{"prompt": "a", "answer": 1}')
     tiny.write_chatml_config(tmp_path / "base", tiny.CHATML.replace("im_end", "done"))
     settings = "data.train=a.jsonl", "model.name=base"
-    assert "runs past it; set --config.rollout.stop='<|done|>'" in inspect(*settings)
-    assert "runs past it" not in inspect(*settings, "rollout.stop=<|done|>")
+    inspect(*settings)
+    inspect(*settings, "rollout.stop=<|done|>")
+    assert capsys.readouterr().err.count("runs past it; set --config.rollout.stop='<|done|>'") == 1

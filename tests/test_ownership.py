@@ -237,14 +237,18 @@ def rates_of(monkeypatch):
     """By the checksum of any weights, the rates of the updates that really made them."""
 
     def apply(config, state, gradient, rate, real=descent.apply_gradient):
-        before = known.get(str(checksums_of("", state.params)), [])
+        before = known.get(checksum_of(state.params), [])
         state = real(config, state, gradient, rate)
-        known[str(checksums_of("", state.params))] = [*before, rate]
+        known[checksum_of(state.params)] = [*before, rate]
         return state
 
     known = {}
     monkeypatch.setattr(descent, "apply_gradient", apply)
     return known
+
+
+def checksum_of(params):
+    return checksums_of("params", params)["params"]
 
 
 def newest(workdir):
@@ -266,7 +270,7 @@ def check_record(workdir, rates_of):
         assert line["learning_rate"] == rates(history, line["step"])[-1]
     assert (workdir / "export").exists() == bool(history["export_step"])
     if history["export_step"]:
-        exported = str(checksums_of("", tiny.load(workdir / "export")[1]))
+        exported = checksum_of(tiny.load(workdir / "export")[1])
         assert rates_of[exported] == truth[: history["export_step"]]
 
 

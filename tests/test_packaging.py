@@ -41,16 +41,9 @@ def test_the_dependencies_are_what_the_source_imports():
 def test_no_library_is_patched_or_used_by_a_private_name():
     assert [name for name in imports() if re.search(r"\._[a-z]", name)] == []
     attributes = [node for node in nodes() if isinstance(node, ast.Attribute)]
-    private = {a.attr for a in attributes if re.match("_[a-z]", a.attr)}
-    private -= {a.attr for a in attributes if isinstance(a.ctx, ast.Store)}
-    private -= {node.name for node in nodes() if isinstance(node, ast.FunctionDef)}
-    assert private <= {
-        "_replace",
-        "_asdict",
-        "_fields",
-        "_make",
-        "_exit",
-    }  # Python documents these.
+    others = [a for a in attributes if getattr(a.value, "id", "") != "self"]
+    private = {a.attr for a in others if re.match("_[a-z]", a.attr)}
+    assert private <= {"_replace", "_asdict", "_fields", "_make", "_exit"}  # Python documents them.
     assigned = {a.attr for a in attributes if isinstance(a.ctx, ast.Store)}
     assert not assigned & {"async_save", "unraisablehook"}
 

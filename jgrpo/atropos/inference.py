@@ -53,7 +53,7 @@ class Inference:
             content = message.content or ""
             text = content if isinstance(content, str) else "".join(part.text for part in content)
             chat.append(message.model_dump(exclude_none=True) | {"content": text})
-        text = self.tokenizer.render(chat, template, None, self._style.keywords)
+        text = self.tokenizer.render(chat, template, None, self._style.template_kwargs)
         return self.encode(text, add_special_tokens=False)
 
     async def complete(

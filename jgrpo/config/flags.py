@@ -4,6 +4,7 @@ import argparse
 import ast
 import contextlib
 import itertools
+import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
@@ -147,13 +148,20 @@ def _with_values(arguments: Sequence[str], keys: Set[str]) -> Iterator[str]:
 
 def _repeated(path: str, earlier: str, value: str) -> str:
     """The value of a key that joins its parts with ` + `, after one more flag. Empty clears it."""
+
+    def identity(part: str) -> str:
+        """A function without its options. To the model, a tool is only its name."""
+        return re.sub(r":\w+\s*=.*" if path == "reward.function" else ".*:", "", part).strip()
+
     if not (earlier and value):
         return value
+    parts, new = earlier.split(" + "), value.split(" + ")
+    kept = [part for part in parts if identity(part) not in map(identity, new)]
     if path.startswith("data."):
-        if earlier != value:
-            log.warning("%s is given twice, and only %s counts; ' + ' mixes sources", path, value)
-        return value
-    return earlier if value in earlier.split(" + ") else f"{earlier} + {value}"
+        kept = []
+    if lost := [part for part in parts if part not in kept + new]:
+        log.warning("%s is given again, and %s replaces %s", path, value, " + ".join(lost))
+    return " + ".join(kept + new)
 
 
 def _strings(value: str) -> tuple | str:

@@ -29,7 +29,9 @@ class Encoder:
                 "the chat template does not show tools; set tools.syntax=tags and describe them "
                 "in data.system_prompt, or set data.chat_template to one that does"
             )
-        self._templated = Templated(tokenizer, tokenizer.turns_of(self._template, style.keywords))
+        self._templated = Templated(
+            tokenizer, tokenizer.turns_of(self._template, style.template_kwargs)
+        )
         self._shown_roles = {"assistant", "tool"}  # Templates are free to rewrite these.
         self._most_characters = _LONGEST_TOKEN * style.max_tokens
         for name in style.template_kwargs:
@@ -120,7 +122,7 @@ class Encoder:
                 raise InputError(f"the chat template leaves out {role} messages; {hint}")
         continues = messages[-1]["role"] == "assistant"
         return self._tokenizer.render(
-            messages, self._template, tools, self._style.keywords, continues=continues
+            messages, self._template, tools, self._style.template_kwargs, continues=continues
         )
 
     def _tokenize(self, texts: Sequence[str]) -> list[list[int] | None]:

@@ -42,13 +42,9 @@ class Style(NamedTuple):
         """The user's chat template, which a model trained with it must keep."""
         return None if self.template in ("", PLAIN) else self.template
 
-    @property
-    def keywords(self) -> dict[str, Any]:
-        """All that the template is given besides the chat."""
-        return self.template_kwargs | ({_CLOCK: self.date.strftime} if self.date else {})
-
     def template_for(self, tokenizer: "Tokenizer") -> str | None:
-        return None if self.template == PLAIN else self.template or tokenizer.chat_template
+        template = None if self.template == PLAIN else self.template or tokenizer.chat_template
+        return _on_date(template, self.date) if template and self.date else template
 
     def shows_date(self, folder: Path) -> bool:
         """For the model in `folder`, told without loading its tokenizer."""
@@ -61,7 +57,7 @@ class Style(NamedTuple):
         from jgrpo.models.tokenizer import Tokenizer  # transformers: cached data does without.
 
         tokenizer = Tokenizer(folder, **options)
-        tokenizer.use_template(self.template_for(tokenizer), self.keywords, self._defaults())
+        tokenizer.use_template(self.template_for(tokenizer), self.template_kwargs, self._defaults())
         return tokenizer
 
     def _defaults(self) -> str:
@@ -102,6 +98,17 @@ def style_of(config: DataConfig, catalogue: Catalogue) -> Style:
         overlong=config.overlong,
         catalogue=catalogue,
     )
+
+
+def _on_date(template: str, date: datetime.date) -> str:
+    """Puts a macro in place of the clock, since transformers passes a template no functions."""
+    if _CLOCK not in template:
+        return template
+    start = f"{{% macro {_CLOCK}(format) %}}"
+    template = re.sub(f"(?m)^{re.escape(start)}.*\n", "", template)  # An export has one already.
+    codes = sorted(set(re.findall(r"%-?[aAbBcdDeFGHIjmMpSTuUVwWxXyYzZ]", template)))
+    filters = "".join(f" | replace({code!r}, {date.strftime(code)!r})" for code in codes)
+    return f"{start}{{{{ format{filters} }}}}{{% endmacro %}}\n{template}"
 
 
 def _date(text: str) -> datetime.date:

@@ -165,7 +165,7 @@ def syntax_of(style: Style, tokenizer: Tokenizer) -> Syntax | None:
     if not style.catalogue.schemas:
         return Tags(tokenizer, style.catalogue.names) if style.catalogue.names else None
     template = style.template_for(tokenizer) or ""
-    return Template(tokenizer, template, style.keywords, style.catalogue)
+    return Template(tokenizer, template, style.template_kwargs, style.catalogue)
 
 
 def epochs_of(config: Config) -> int | None:

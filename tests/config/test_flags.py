@@ -1,3 +1,4 @@
+import operator
 import re
 
 import pytest
@@ -41,6 +42,21 @@ def test_flags_override_the_preset():
 )
 def test_stop_strings(values, stop):
     assert parse(*(f"--config.rollout.stop={value}" for value in values)).rollout.stop == stop
+
+
+@pytest.mark.parametrize(
+    ("key", "values", "result", "lost"),
+    [
+        ("reward.function", "a.py:f b.py:f a.py:f", "b.py:f + a.py:f", ""),
+        ("reward.function", "a.py:f a.py:f:weight=2", "a.py:f:weight=2", "a.py:f"),
+        ("tools.functions", "python a.py:f b.py:f", "python + b.py:f", "a.py:f"),
+        ("data.train", "a.csv b.csv", "b.csv", "a.csv"),
+    ],
+)
+def test_a_repeated_flag_adds_or_says_what_it_replaces(caplog, key, values, result, lost):
+    config = parse(*(f"--config.{key}={value}" for value in values.split()))
+    assert operator.attrgetter(key)(config) == result
+    assert [line.partition(" replaces ")[2] for line in caplog.messages] == [lost] * bool(lost)
 
 
 def test_the_base_preset_is_neutral():

@@ -77,3 +77,11 @@ def test_a_system_prompt_in_the_users_turn_comes_once(export):
     folder = export(system_prompt="Hi", system_role="user")
     for text in ("1+1", "Hi\n\n1+1"):
         assert rendered(folder, [USER | {"content": text}]) == "[user\nHi\n\n1+1][assistant\n"
+
+
+def test_the_date_stays_the_runs_and_a_later_run_may_set_another(export):
+    template = "{% if strftime_now is defined %}{{ strftime_now('%-d %B %Y') }}{% endif %}"
+    folder = export(chat_template=template, date="2024-07-06")
+    assert rendered(folder, [USER]) == "6 July 2024"
+    later = style_of(DataConfig(date="2025-01-31"), Catalogue()).open_tokenizer(folder)
+    assert later.render([USER], later.template, None, {}) == "31 January 2025"

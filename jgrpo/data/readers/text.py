@@ -66,11 +66,13 @@ def read_lines(
 
 
 def _encoding_of(path: Path) -> str:
-    """Plain ASCII tells nothing, so the library is shown the file from where that ends."""
+    """The library is shown the file where plain ASCII ends. That word decides for the rest."""
     with open_bytes(path) as file:
         blocks = iter(lambda: file.read(_BLOCK), b"")
         sample = next((b + file.read(_BLOCK) for b in blocks if not b.isascii() or 0 in b), b"")
-    found = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
+    if 0 not in sample:  # In UTF-16 and UTF-32, a byte is no space.
+        sample = next((word + b" " for word in sample.split() if not word.isascii()), b"")
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding=_WESTERN)
     return codecs.lookup(found["encoding"] or "utf-8").name
 
 

@@ -66,7 +66,7 @@ BROKEN = {
     "expected a JSON object, not": b"[1]",
     "'answer' is given twice": b'{"prompt": "a", "answer": 1, "answer": 2}',
     "half of a surrogate pair": b'{"prompt": "\\ud83d"}',
-    "not valid [-\\w]+; save all of the file as UTF-8": b'{"prompt": "caf\xe9"}',
+    "not valid utf-8; save all of the file as UTF-8": b'{"prompt": "caf\xe9"}',
     "may nest 32": nested(MAX_DEPTH),
     "may nest": b"[" * 100_000,
     "may hold 16 MiB": b" " * (MAX_ROW_SIZE + 1),
