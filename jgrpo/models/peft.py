@@ -12,7 +12,7 @@ from jgrpo.errors import InputError
 from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.hub import ADAPTER_CONFIG, ADAPTER_TENSORS, adapter_folder
 from jgrpo.models.lora import Lora, adapter_shapes, projections
-from jgrpo.models.text_files import write_json, write_text_files
+from jgrpo.models.text_files import differences_from_source, write_json, write_text_files
 from jgrpo.models.tokenizer import Tokenizer
 from jgrpo.models.weights import (
     check_tensor,
@@ -156,3 +156,10 @@ def export_adapter(
         tensors = {_tensor_name(at): x for at, x in flatten_dict(adapter).items()}
         save_tensors(tensors, folder / ADAPTER_TENSORS, np.dtype(dtype))
         write_text_files(tokenizer, folder)
+    if names := differences_from_source(tokenizer):
+        log.warning(
+            "transformers gives an adapter its base's %s, which the run did not use; pass "
+            "generation_config=GenerationConfig.from_pretrained(%r) when you load it",
+            " and ".join(names),
+            str(target),
+        )

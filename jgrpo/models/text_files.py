@@ -61,5 +61,17 @@ def _generation_config(tokenizer: Tokenizer) -> dict[str, Any]:
     return {name: value for name, value in ids.items() if value is not None}
 
 
+def differences_from_source(tokenizer: Tokenizer) -> list[str]:
+    """The source's generation settings under which greedy text is not the run's."""
+    theirs = _fields(tokenizer.folder / "generation_config.json")
+    theirs = theirs or _fields(tokenizer.folder / "config.json")
+    ends = theirs.get("eos_token_id")
+    is_same = {
+        "eos_token_id": set(ends if isinstance(ends, list) else [ends]) == set(tokenizer.eos_ids),
+        "repetition_penalty": theirs.get("repetition_penalty") in (None, 1),
+    }
+    return [name for name, same in is_same.items() if not same]
+
+
 def _fields(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
