@@ -187,7 +187,7 @@ DAMAGE = {
 def test_a_damaged_checkpoint_falls_back_loudly(train, finished, copy, caplog, damage):
     DAMAGE[damage](copy / "checkpoints/20")
     train(copy, "num_steps=20", "eval.every=8", "checkpoint.every=6")
-    assert "FELL BACK to step 18" in caplog.text
+    assert "FELL BACK to step 18" in caplog.text and "TensorStore details" not in caplog.text
     assert checkpoints(copy) == ["18", "20", "damaged-20"]
     assert outcome(copy) == outcome(finished)
     gc.collect()

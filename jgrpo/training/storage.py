@@ -94,8 +94,10 @@ def impatient_handlers() -> dict[str, Any]:
     }
 
 
-def cause_of(error: Exception) -> str:
-    """Without the source locations that TensorStore appends."""
+def cause_of(error: BaseException) -> str:
+    """Without the specs that Orbax wraps around it, and the source locations of TensorStore."""
+    while error.__cause__:
+        error = error.__cause__
     return re.split(r" \[\w[\w ]*='", f"{type(error).__name__}: {error}")[0][:600]
 
 
