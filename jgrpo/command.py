@@ -33,8 +33,7 @@ def prepared(config: Config) -> Iterator[None]:
         gpus.leave_room(config.vllm)
     from jgrpo.training import console
 
-    console.quiet_orbax()
-    with cluster.joined(config.hosts):
+    with console.quiet_orbax(), cluster.joined(config.hosts):
         console.show_messages(quiet=not hosts.is_leader())
         yield
 

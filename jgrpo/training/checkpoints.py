@@ -42,7 +42,9 @@ class Checkpoints:
         )
         handlers = impatient_handlers() if jax.process_count() > 1 else None
         try:
-            self._manager = ocp.CheckpointManager(folder, options=options, item_handlers=handlers)
+            self._manager = ocp.CheckpointManager(
+                folder, options=options, handler_registry=handlers
+            )
         except Exception as error:  # Of the disk, or of a cloud's client.
             message = f"cannot keep checkpoints in {folder}: {cause_of(error)}"
             if jax.process_count() > 1:

@@ -1,9 +1,9 @@
 """What a run shows while it goes."""
 
-import functools
+import contextlib
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tqdm import tqdm
 
@@ -32,17 +32,29 @@ def show_messages(*, quiet: bool = False) -> None:
     logger.setLevel(logging.ERROR if quiet else logger.level or logging.INFO)
 
 
-@functools.cache
-def quiet_orbax() -> None:
-    """Each array of a checkpoint that fails prints a traceback. jgrpo gives the cause once."""
+def _is_news(record: logging.LogRecord) -> bool:
+    return record.levelno < logging.ERROR or "orbax" not in record.pathname + record.getMessage()
 
-    def is_news(record: logging.LogRecord) -> bool:
-        return (
-            record.levelno < logging.ERROR or "orbax" not in record.pathname + record.getMessage()
-        )
 
-    for name in ("absl", "asyncio"):
-        logging.getLogger(name).addFilter(is_news)  # noqa: TID251
+@contextlib.contextmanager
+def quiet_orbax() -> Iterator[None]:
+    """Each array of a checkpoint that fails prints a traceback. jgrpo gives the cause once.
+
+    Orbax closes its event loop at the first failure, while TensorStore's threads still report to
+    it. No caller can catch what they raise, so Python hands that to `sys.unraisablehook`.
+    """
+
+    def on_unraisable(event: "sys.UnraisableHookArgs") -> None:
+        if event.exc_type is not RuntimeError or str(event.exc_value) != "Event loop is closed":
+            usual(event)
+
+    for name in ("absl", "asyncio"):  # For good: a failed task is logged when it is collected.
+        logging.getLogger(name).addFilter(_is_news)  # noqa: TID251
+    usual, sys.unraisablehook = sys.unraisablehook, on_unraisable
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual
 
 
 class Progress:

@@ -81,17 +81,16 @@ class _ImpatientJson(ocp.JsonCheckpointHandler):
         return jax.tree.map(_Write, await super().async_save(*args, **options))
 
 
-def impatient_handlers() -> dict[str, Any]:
+def impatient_handlers() -> ocp.handlers.CheckpointHandlerRegistry:
     """Orbax's handlers, but a failed write ends its process, and so the others.
 
     Otherwise the hosts would wait for each other at different barriers, for 20 minutes.
     """
-
-    return {
-        "params": _ImpatientArrays(),
-        "moments": _ImpatientArrays(),
-        "progress": _ImpatientJson(),
-    }
+    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    for item in ("params", "moments"):
+        registry.add(item, ocp.args.StandardSave, _ImpatientArrays())
+    registry.add("progress", ocp.args.JsonSave, _ImpatientJson())
+    return registry
 
 
 def cause_of(error: BaseException) -> str:
