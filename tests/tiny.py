@@ -64,12 +64,12 @@ def write_config(folder, template=TEMPLATE, **fields):
     return folder
 
 
-def write_chatml_config(folder, template=CHATML):
+def write_chatml_config(folder, template=CHATML, **fields):
     """The same, with a token for each byte. As in a base model, `<|im_end|>` is no EOS."""
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<answer>"]
     vocabulary = special + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     folder.mkdir(parents=True, exist_ok=True)
-    fields = {"vocab_size": len(vocabulary), "bos_token_id": None}
+    fields |= {"vocab_size": len(vocabulary), "bos_token_id": None}
     (folder / "config.json").write_text(json.dumps(CONFIG | fields))
     core = tokenizers.Tokenizer(tokenizers.models.BPE({t: i for i, t in enumerate(vocabulary)}, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -58,7 +58,7 @@ class Tokenizer:
                 f"the tokenizer in {self.folder} loses text: {text!r} comes back as {back!r}. "
                 f"transformers {transformers.__version__} loads it as {type(self.inner).__name__}; "
                 "upgrade that, or set tokenizer_class to PreTrainedTokenizerFast in a copy of its "
-                "tokenizer_config.json"
+                "tokenizer_config.json (a qwen2 model needs a byte-level vocabulary regardless)"
             )
 
     def __len__(self) -> int:

@@ -50,7 +50,9 @@ def assert_same_logits(folder, model, params, tokens):
 def test_tiny_models_load_and_export(tmp_path, family, tied):
     import torch
 
-    source = tiny.write_config(tmp_path / "source", tie_word_embeddings=tied, **FAMILIES[family])
+    # transformers reads any Qwen2 model's vocabulary as bytes, so the tokenizer is byte-level.
+    fields = {"tie_word_embeddings": tied, **FAMILIES[family]}
+    source = tiny.write_chatml_config(tmp_path / "source", **fields)
     written = (source / "config.json").read_text()
     torch.manual_seed(0)
     theirs = transformers.AutoModelForCausalLM.from_config(
