@@ -19,7 +19,7 @@ from jgrpo.data.packing import Packs
 from jgrpo.data.problem import Problem, Prompt
 from jgrpo.data.prompts import Encoder
 from jgrpo.data.report import Report
-from jgrpo.data.style import Style, style_of
+from jgrpo.data.style import Style
 from jgrpo.errors import InputError
 from jgrpo.models.decoder import Params
 from jgrpo.ops.sampling import Distribution
@@ -169,8 +169,12 @@ class Policy(struct.PyTreeNode):
 
 
 def policy_of(config: Config, snapshot: Snapshot) -> Policy:
-    plan, style = snapshot.plan, style_of(config.data, Catalogue.of(config.tools))
-    style = style._replace(max_tokens=plan.model.architecture.context_length, overlong="drop")
+    plan = snapshot.plan
+    style = plan.style._replace(
+        catalogue=Catalogue.of(config.tools),
+        max_tokens=plan.model.architecture.context_length,
+        overlong="drop",
+    )
     return Policy(snapshot.trained, snapshot.frozen, _Setup(config, plan, snapshot.name, style))
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jgrpo import cluster, runtime
 from jgrpo.config.schema import Config, MeshConfig, ModelConfig
-from jgrpo.data.style import style_of
+from jgrpo.data.style import Style, style_of
 from jgrpo.errors import InputError
 from jgrpo.models.architecture import Architecture, read_architecture
 from jgrpo.models.decoder import Decoder, Params
@@ -36,6 +36,7 @@ class ModelPlan:
     model: Decoder
     lora: Lora | None
     tokenizer: Tokenizer
+    style: Style
     export_fields: dict[str, Any] = dataclasses.field(default_factory=dict)  # For config.json.
 
     @property
@@ -66,14 +67,15 @@ def plan_model(
 ) -> ModelPlan:
     """For a model that is used without any data."""
     architecture = read_architecture(folder := folder_of(config.model))
-    tokenizer = style_of(config.data, Catalogue()).open_tokenizer(
+    style = style_of(config.data, Catalogue())
+    tokenizer = style.open_tokenizer(
         folder,
         trust_remote_code=config.model.trust_remote_code,
         keeps_special_tokens=config.rollout.keep_special_tokens,
     )
     tokenizer.add(added_tokens)
     model, lora = trained_model(config, grown(architecture, tokenizer), devices)
-    return ModelPlan(folder=folder, model=model, lora=lora, tokenizer=tokenizer)
+    return ModelPlan(folder=folder, model=model, lora=lora, tokenizer=tokenizer, style=style)
 
 
 def make_model(

@@ -41,7 +41,6 @@ class Epoch(NamedTuple):
 class Setup(ModelPlan):
     """The part of a plan that every kind of training has."""
 
-    style: Style
     held_out: Mixture
     pack_length: int
     epoch: Epoch

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
+import jgrpo
 from jgrpo.data import style
 from jgrpo.errors import InputError
 from jgrpo.training.checksums import json_checksum
@@ -58,3 +59,17 @@ def test_a_run_from_before_the_key_goes_on_templating_twice(train, tmp_path):
         train(workdir, *settings, "num_steps=2", "data.templated=keep")
     assert train(workdir, *settings, "num_steps=2")[-1]["step"] == 2
     assert {len(tokens) for tokens in prompts_of(workdir)} == {13}
+
+
+def test_the_policy_of_a_resumed_fit_prompts_as_the_run_did(tiny_folder, tmp_path):
+    def fit(steps, more):
+        config = {"mesh": {"data": 1, "fsdp": 1, "tensor": 1}, "model.dtype": "float32"}
+        config |= {"rollout.max_new_tokens": 8, "trainer.pack_length": 64, "num_steps": steps}
+        config |= {"data.chat_template": "{{ strftime_now('%Y') }}" + tiny.TEMPLATE} | more
+        rows = [{"prompt": "1+1=", "answer": 2}]
+        return jgrpo.fit(tiny_folder, rows, workdir=tmp_path, config=config).policy
+
+    fit(1, {"data.date": "2001-01-01", "data.templated": "wrap"})
+    (tokens,) = fit(2, {}).encode(["2001<s>u:1<end>a:"])
+    text = "".join(tiny.VOCABULARY[token] for token in tokens)
+    assert text == "2001<s>u:2001<s>u:1<end>a:<end>a:"
