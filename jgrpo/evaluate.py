@@ -9,7 +9,7 @@ from jgrpo.config.flags import read_flags
 from jgrpo.config.idle import warn_of_idle_settings
 from jgrpo.config.inference import EVALUATION_KEYS, machine_config
 from jgrpo.config.keys import flatten, keys_of
-from jgrpo.config.recorded import is_workdir
+from jgrpo.config.recorded import check_workdir
 from jgrpo.config.schema import Config
 from jgrpo.errors import InputError, exit_on_error
 from jgrpo.terminal import get_logger
@@ -42,8 +42,8 @@ def _evaluate(argv: Sequence[str]) -> None:
         or values[key.path] != key.default
         or (is_whole and not key.path.startswith(_OF_THE_RUN))
     }
-    if workdir and not is_workdir(workdir):
-        raise InputError(f"{workdir} is not the workdir of a run")
+    if workdir:
+        check_workdir(workdir)
 
     with prepared(machine_config(given)):
         from jgrpo.training import assessment, origins

@@ -46,7 +46,7 @@ class Inference:
         return list(prompt)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        if not (template := self._style.template_for(self.tokenizer)):
+        if not (template := self.tokenizer.template):
             raise InputError("the model has no chat template; set the trainer's data.chat_template")
         chat = []
         for message in messages:

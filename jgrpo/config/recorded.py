@@ -53,6 +53,11 @@ def is_workdir(folder: Path) -> bool:
     return os.path.isfile(path := folder / "config.json") and "rollout" in read_json(path)
 
 
+def check_workdir(folder: Path) -> None:
+    if not is_workdir(folder):
+        raise InputError(f"{folder} is not the workdir of a run")
+
+
 def has_lost_config(folder: Path) -> bool:
     """Whether a run's config.json is damaged, as by a power cut, or is gone from its records."""
     path, has_metrics = folder / "config.json", os.path.isfile(folder / "metrics.jsonl")
@@ -72,6 +77,5 @@ def recorded_settings(workdir: Path) -> dict[str, Any]:
             f"{workdir / 'config.json'} is damaged or gone. Run the training command again, which "
             "restores it from the checkpoint"
         )
-    if not is_workdir(workdir):
-        raise InputError(f"{workdir} is not the workdir of a run")
+    check_workdir(workdir)
     return read_json(workdir / "config.json")

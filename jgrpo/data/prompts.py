@@ -21,17 +21,17 @@ _LONGEST_TOKEN = 256  # Characters. Beyond so many for each token, a text need n
 
 
 class Encoder:
+    """The tokenizer must come from the style's `open_tokenizer`, which sets its template."""
+
     def __init__(self, tokenizer: "Tokenizer", style: Style, report: Report) -> None:
         self._tokenizer, self._style, self._report = tokenizer, style, report
-        self._template, self.catalogue = style.template_for(tokenizer), style.catalogue
+        self._template, self.catalogue = tokenizer.template, style.catalogue
         if self.catalogue.schemas and "tools" not in (self._template or ""):
             raise InputError(
                 "the chat template does not show tools; set tools.syntax=tags and describe them "
                 "in data.system_prompt, or set data.chat_template to one that does"
             )
-        self._templated = Templated(
-            tokenizer, tokenizer.turns_of(self._template, style.template_kwargs)
-        )
+        self._templated = Templated(tokenizer)
         self._shown_roles = {"assistant", "tool"}  # Templates are free to rewrite these.
         self._most_characters = _LONGEST_TOKEN * style.max_tokens
         for name in style.template_kwargs:

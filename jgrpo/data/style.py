@@ -42,10 +42,6 @@ class Style(NamedTuple):
         """The user's chat template, which a model trained with it must keep."""
         return None if self.template in ("", PLAIN) else self.template
 
-    def template_for(self, tokenizer: "Tokenizer") -> str | None:
-        template = None if self.template == PLAIN else self.template or tokenizer.chat_template
-        return _on_date(template, self.date) if template and self.date else template
-
     def shows_date(self, folder: Path) -> bool:
         """For the model in `folder`, told without loading its tokenizer."""
         files = [*folder.glob("tokenizer_config.json"), *folder.glob("*.jinja")]
@@ -57,7 +53,10 @@ class Style(NamedTuple):
         from jgrpo.models.tokenizer import Tokenizer  # transformers: cached data does without.
 
         tokenizer = Tokenizer(folder, **options)
-        tokenizer.use_template(self.template_for(tokenizer), self.template_kwargs, self._defaults())
+        template = None if self.template == PLAIN else self.template or tokenizer.chat_template
+        if template and self.date:
+            template = _on_date(template, self.date)
+        tokenizer.use_template(template, self.template_kwargs, self._defaults())
         return tokenizer
 
     def _defaults(self) -> str:

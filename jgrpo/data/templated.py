@@ -3,8 +3,6 @@
 import re
 from typing import TYPE_CHECKING
 
-from jgrpo.models.turns import Turns
-
 if TYPE_CHECKING:
     from jgrpo.models.tokenizer import Tokenizer
 
@@ -16,7 +14,8 @@ _KNOWN_MARKS = (
 
 
 class Templated:
-    def __init__(self, tokenizer: "Tokenizer", turns: Turns) -> None:
+    def __init__(self, tokenizer: "Tokenizer") -> None:
+        turns = tokenizer.turns
         self._bos = tokenizer.bos if turns.opening.startswith(tokenizer.bos) else ""
         own = [mark for mark in tokenizer.marks if mark in "".join(turns)]
         # Tags such as `<think>` are in some templates, and in many instructions too.

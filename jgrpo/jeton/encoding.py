@@ -44,7 +44,7 @@ class Encoder:
         if config.reasoning != "none":
             tokenizer.add([OPEN, CLOSE, *[config.jeton_token] * (config.reasoning == "jetons")])
         self._end = tokenizer.end_of_turn
-        self._has_template = bool(style.template_for(tokenizer))
+        self._has_template = bool(tokenizer.template)
         if config.reasoning == "jetons" and self._before("?", 1).rstrip().endswith(CLOSE):
             raise InputError(f"the chat template writes {CLOSE} itself; see its kwargs")
 

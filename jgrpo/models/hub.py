@@ -50,9 +50,13 @@ def folder_of(model: ModelConfig, *, weights: bool = False) -> Path:
     )
 
 
+def is_folder(name: str) -> bool:
+    return Path(name).expanduser().is_dir()
+
+
 def commit_of(model: ModelConfig) -> str:
     """The commit that the hub gives for this model now. Empty for a folder."""
-    return "" if Path(model.name).expanduser().is_dir() else folder_of(model).name
+    return "" if is_folder(model.name) else folder_of(model).name
 
 
 def lasting_name(name: str) -> str:

@@ -112,14 +112,14 @@ class Tokenizer:
           defaults: Jinja that an export puts before it, for the run's keywords and system prompt.
         """
         self.template, self.template_defaults = template, defaults
-        self.turns = self.turns_of(template, keywords)
+        self.turns = self._turns_of(template, keywords)
         first = self.encode([self.turns.closing.lstrip()], add_special_tokens=False)[0][:1]
         token = "".join(self.inner.convert_ids_to_tokens(first))
         is_mark = token in self.inner.get_added_vocab() or re.fullmatch(r"<[^0].*>", token)
         is_end = is_mark and self.turns.closing.lstrip().startswith(token)
         self.eos_ids = tuple(sorted(self.declared_eos_ids.union(first if is_end else ())))
 
-    def turns_of(self, template: str | None, keywords: dict[str, Any]) -> Turns:
+    def _turns_of(self, template: str | None, keywords: dict[str, Any]) -> Turns:
         if not template:
             return Turns()
         return Turns.of(

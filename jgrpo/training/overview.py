@@ -11,7 +11,7 @@ import numpy as np
 from jgrpo.config.idle import warn_of_idle_settings
 from jgrpo.config.schema import Config, MeshConfig
 from jgrpo.data.mixture import Mixture, Part
-from jgrpo.models.hub import WEIGHT_FILES, commit_of
+from jgrpo.models.hub import WEIGHT_FILES, is_folder
 from jgrpo.models.tokenizer import Tokenizer
 from jgrpo.rollout.scoring import Scorer
 from jgrpo.terminal import get_logger
@@ -29,7 +29,7 @@ def show_data(config: Config) -> None:
         log.info("the training data come from Atropos, and cannot be shown before a run")
     config = dataclasses.replace(config, mesh=MeshConfig())
     plan = make_plan(config, jax.local_devices()[:1], functools.partial(_show, config))
-    if not (commit_of(config.model) or any(plan.folder.glob(WEIGHT_FILES))):
+    if is_folder(config.model.name) and not any(plan.folder.glob(WEIGHT_FILES)):
         log.warning("%s has no %s, which a run needs", plan.folder, WEIGHT_FILES)
     check_length(config, last_step(config, plan.epoch, 0, 0), 0)
     for problems in filter(None, (plan.train, plan.held_out)):

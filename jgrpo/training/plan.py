@@ -163,8 +163,7 @@ def syntax_of(style: Style, tokenizer: Tokenizer) -> Syntax | None:
     """How the model calls tools, if it has any."""
     if not style.catalogue.schemas:
         return Tags(tokenizer, style.catalogue.names) if style.catalogue.names else None
-    template = style.template_for(tokenizer) or ""
-    return Template(tokenizer, template, style.template_kwargs, style.catalogue)
+    return Template(tokenizer, tokenizer.template or "", style.template_kwargs, style.catalogue)
 
 
 def epochs_of(config: Config) -> int | None:
