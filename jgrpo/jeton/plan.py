@@ -28,8 +28,9 @@ from jgrpo.models.hub import JETON_FIELD
 from jgrpo.models.vocabulary import grown
 from jgrpo.rollout.decoding import Sampling
 from jgrpo.terminal import get_logger
+from jgrpo.training.length import Epoch, epochs_of, schedule_of
 from jgrpo.training.model_plan import trained_model
-from jgrpo.training.plan import Epoch, Setup, Sizer, epochs_of, schedule_of
+from jgrpo.training.plan import Setup, Sizer
 
 log = get_logger(__name__)
 
@@ -106,10 +107,10 @@ def make_plan(config: Config, devices: Sequence[jax.Device]) -> Plan:
         style=style,
         held_out=held_out,
         pack_length=packer.length,
-        epoch=Epoch(rows, own.batch_size),
+        epoch=(epoch := Epoch(rows, own.batch_size)),
         prompts_sha256=hashlib.sha256(ascii(identity).encode()).hexdigest(),
         answers_sha256=[],
-        schedule=schedule_of(config, Epoch(rows, own.batch_size)),
+        schedule=schedule_of(config, epoch),
         export_fields={JETON_FIELD: current},
         pipeline=pipeline,
         problems=problems,

@@ -27,9 +27,10 @@ from jgrpo.training import console
 from jgrpo.training.descent import Descent
 from jgrpo.training.engines import make_engine, make_sampler, make_tools
 from jgrpo.training.evaluation import Evaluation
+from jgrpo.training.length import epochs_of
 from jgrpo.training.optimizer import TrainState
 from jgrpo.training.parts import Parts, hold, make_evaluation, make_scorer
-from jgrpo.training.plan import Plan, epochs_of
+from jgrpo.training.plan import Plan
 from jgrpo.training.pretrained import Pretrained
 from jgrpo.training.records import TraceLog
 from jgrpo.training.throughput import Meter

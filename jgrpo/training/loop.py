@@ -20,8 +20,8 @@ from jgrpo.training.checkpoints import Checkpoints
 from jgrpo.training.descent import Descent, DivergedError
 from jgrpo.training.evaluation import Evaluation
 from jgrpo.training.history import SettingsLog
+from jgrpo.training.length import Epoch, last_step
 from jgrpo.training.optimizer import TrainState, learning_rate
-from jgrpo.training.plan import Epoch, last_step
 from jgrpo.training.records import MetricsLog
 
 log = get_logger(__name__)

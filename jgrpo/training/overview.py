@@ -15,7 +15,8 @@ from jgrpo.models.hub import WEIGHT_FILES, is_folder
 from jgrpo.models.tokenizer import Tokenizer
 from jgrpo.rollout.scoring import Scorer
 from jgrpo.terminal import get_logger
-from jgrpo.training.plan import Plan, check_length, last_step, make_plan
+from jgrpo.training.length import check_length, last_step
+from jgrpo.training.plan import Plan, make_plan
 
 log = get_logger(__name__)
 

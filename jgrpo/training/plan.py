@@ -1,7 +1,6 @@
 """All that can be read, checked and sized before any weight is loaded."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -24,17 +23,13 @@ from jgrpo.rollout.decoding import Sampling
 from jgrpo.terminal import get_logger
 from jgrpo.tools.syntax import Syntax, Tags, Template
 from jgrpo.training.gradient import Policy
+from jgrpo.training.length import Epoch, schedule_of
 from jgrpo.training.methods import objective_of
 from jgrpo.training.model_plan import ModelPlan, trained_model
 
 log = get_logger(__name__)
 
 _MIN_PACK_LENGTH = 512
-
-
-class Epoch(NamedTuple):
-    rows: int
-    per_step: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -164,35 +159,6 @@ def syntax_of(style: Style, tokenizer: Tokenizer) -> Syntax | None:
     if not style.catalogue.schemas:
         return Tags(tokenizer, style.catalogue.names) if style.catalogue.names else None
     return Template(tokenizer, tokenizer.template or "", style.template_kwargs, style.catalogue)
-
-
-def epochs_of(config: Config) -> int | None:
-    """The run's length in epochs, or None if it is given in steps."""
-    return None if config.num_steps is not None else config.num_epochs or 1
-
-
-def last_step(config: Config, epoch: Epoch, done: int, drawn: int) -> int:
-    """The step that ends a run which has used up `drawn` of its epochs' rows in `done` steps.
-
-    In epochs it is a bound, which comes down as active sampling and exclusion use rows faster.
-    """
-    if epochs := epochs_of(config):
-        left = epochs * epoch.rows - drawn
-        return done + math.ceil(left / epoch.per_step) if left >= 0 else 0
-    return config.num_steps or 0
-
-
-def schedule_of(config: Config, epoch: Epoch) -> Schedule:
-    epochs_per_step = epoch.per_step / epoch.rows if epoch.rows else 0.0
-    return Schedule(max(last_step(config, epoch, 0, 0), 1), epochs_per_step)
-
-
-def check_length(config: Config, last: int, done: int) -> None:
-    if last < done:
-        raise InputError(f"the checkpoint of step {done} is beyond num_steps or num_epochs")
-    may_have_shrunk = done and epochs_of(config)  # See `last_step`.
-    if config.optimizer.warmup_steps > last > 0 and not may_have_shrunk:
-        raise InputError(f"optimizer.warmup_steps exceeds the run's {last} steps")
 
 
 def _warn_of_open_turns(config: Config, tokenizer: Tokenizer) -> None:

@@ -21,13 +21,14 @@ from jgrpo.training.advice import advice
 from jgrpo.training.capacity import check_capacity
 from jgrpo.training.checkpoints import Progress
 from jgrpo.training.history import History, SettingsLog, check_for_updates
+from jgrpo.training.length import check_length, last_step
 from jgrpo.training.loop import Boundary, Loop
 from jgrpo.training.model_plan import on_devices
 from jgrpo.training.optimizer import init_state, state_shapes
 from jgrpo.training.ownership import open_checkpoints, training_changes
 from jgrpo.training.parts import Parts, hold, warn_of_idle_keys
 from jgrpo.training.pins import pinned
-from jgrpo.training.plan import Setup, check_length, last_step, make_plan
+from jgrpo.training.plan import Setup, make_plan
 from jgrpo.training.pretrained import Pretrained
 from jgrpo.training.records import MetricsLog
 from jgrpo.training.snapshot import Snapshot

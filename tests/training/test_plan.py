@@ -6,7 +6,8 @@ from jgrpo.config import preset
 from jgrpo.config.keys import freeze
 from jgrpo.config.schema import Config, RolloutConfig
 from jgrpo.errors import InputError
-from jgrpo.training.plan import Epoch, _pack_length, check_length, last_step
+from jgrpo.training.length import Epoch, check_length, last_step
+from jgrpo.training.plan import _pack_length
 
 BASE = freeze(Config, preset())
 
