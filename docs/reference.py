@@ -20,6 +20,7 @@ _KINDS = {int: "whole number", float: "number", bool: "true, false", tuple: "tex
 def _row(key: Key) -> str:
     bounds = (f"{name.replace('_', ' ')} {bound:,}" for name, bound in key.bounds.items())
     values = [f"`{choice}`" for choice in key.choices] or [_KINDS.get(key.type, "text"), *bounds]
+    values += ["a function"] * (key.type is object and bool(key.choices))
     default = str(key.default).lower() if key.type is bool else key.default
     default = "unset" if default in (None, "", ()) else f"`{default}`"
     meaning = "".join(f"\\{letter}" if letter in "|<*" else letter for letter in key.help)

@@ -47,6 +47,7 @@ def fit(
     *,
     workdir: str | Path,
     held_out: Any = None,
+    callbacks: Any = None,
     preset: str | Path = "base",
     config: Keys | None = None,
 ) -> Run:
@@ -59,6 +60,7 @@ def fit(
         each row's answer decides its verifier.
       workdir: The folder for the run's checkpoints, metrics and export.
       held_out: Problems to evaluate on, given like `data`.
+      callbacks: A function or a list of them, called after each step and each evaluation.
       preset: A preset's name or a config file, for the settings that are not given here.
       config: Other keys, dotted or nested, such as `{"num_steps": 20, "lora.rank": 16}`.
 
@@ -66,7 +68,7 @@ def fit(
       InputError: For a mistake in the settings, the data, the model or the reward.
       RunError: For an outside failure, such as a full disk. The run has saved what it could.
     """
-    named = {"model.name": model, "data.train": data, "data.eval": held_out}
+    named = {"model.name": model, "data.train": data, "data.eval": held_out, "callbacks": callbacks}
     if isinstance(reward, str) and ":" not in reward:
         named |= {"reward.verifier": reward, "reward.function": ""}
     else:

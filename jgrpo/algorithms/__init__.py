@@ -1,1 +1,1 @@
-"""The RL methods that `loss.kind` can name."""
+"""The methods, advantage estimators and optimizers that keys can name."""

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from jgrpo.algorithms.advantages import standard
 from jgrpo.atropos.groups import IGNORED, Limits, RejectedError, Trajectory, read_group
+from jgrpo.config.sections.update import LossConfig
 from jgrpo.system import InputError
 
 _MULTIPLE = 64
@@ -41,11 +43,15 @@ def pad_data_to_good_offset(
     if not isinstance(data, Mapping) or "batch" not in data:
         raise InputError("data must be a reply of /batch, with the key 'batch'")
     rows: list[Trajectory] = []
+    values: list[float | np.ndarray] = []  # Each row's advantage.
     for number, group in enumerate(data["batch"] or ()):
         try:
-            rows += read_group(group, Limits())
+            rows += (trajectories := read_group(group, Limits()))
         except RejectedError as error:
             raise InputError(f"group {number}: {error}") from error
+        scores = np.array([trajectory.score for trajectory in trajectories], np.float32)
+        estimates = standard(scores, LossConfig.advantage_eps) if len(scores) > 1 else scores
+        values += map(Trajectory.advantage, trajectories, estimates.tolist())
 
     longest = max((len(row.tokens) - 1 for row in rows), default=0)
     count = math.ceil(len(rows) / batch_size)
@@ -56,13 +62,13 @@ def pad_data_to_good_offset(
     for i, row in enumerate(rows):
         at = i, slice(len(row.tokens))
         tokens[at], labels[at] = row.tokens, np.where(row.is_trained, row.tokens, IGNORED)
-        advantages[at if np.ndim(row.advantage) else i] = row.advantage
+        advantages[at if np.ndim(values[i]) else i] = values[i]
         logprobs[at], temperatures[i] = np.where(row.is_trained, row.logprobs, 0), row.temperature
 
     def batched(array: np.ndarray) -> list[np.ndarray]:
         return list(array.reshape(count, batch_size, *array.shape[1:]))
 
-    is_per_token = any(np.ndim(row.advantage) for row in rows)
+    is_per_token = any(map(np.ndim, values))
     has_logprobs = extract_inference_logprobs and any(np.isfinite(r.logprobs).any() for r in rows)
     return DenseBatches(
         batched(tokens[:, :-1]),

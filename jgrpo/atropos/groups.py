@@ -7,9 +7,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jgrpo.algorithms.methods import Advantages
-from jgrpo.config.sections.update import LossConfig
-from jgrpo.rollout.filtering import advantages_of
 from jgrpo.system import InputError
 
 IGNORED = -100  # In `masks`, a token that is not trained on.
@@ -34,18 +31,14 @@ class Trajectory(NamedTuple):
     is_trained: Bool[np.ndarray, " T"]  # False for the first token, which nothing predicts.
     logprobs: Float[np.ndarray, " T"]  # NaN where there is none.
     score: float
-    advantage: float | Float[np.ndarray, " T"]
+    supplied: float | Float[np.ndarray, " T"] | None  # The environment's advantage, if it set one.
     temperature: float
 
+    def advantage(self, estimated: float) -> float | Float[np.ndarray, " T"]:
+        return estimated if self.supplied is None else self.supplied
 
-def read_group(
-    group: Any,
-    limits: Limits,
-    *,
-    kind: Advantages = "standard",
-    eps: float = LossConfig.advantage_eps,
-    temperature: float = 1.0,
-) -> list[Trajectory]:
+
+def read_group(group: Any, limits: Limits, *, temperature: float = 1.0) -> list[Trajectory]:
     """Returns a group's trajectories, or raises `RejectedError`. `temperature` is the default."""
     if not (isinstance(group, Mapping) and _count(group.get("tokens"), "tokens")):
         raise RejectedError("malformed", "it has no sequences")
@@ -64,7 +57,7 @@ def read_group(
     sequences = zip(group["tokens"], column("masks", is_needed=True), strict=True)
     overrides, sampled, supplied = map(column, ("overrides", "inference_logprobs", "advantages"))
     trajectories = []
-    for i, advantage in enumerate(advantages_of(scores, kind, eps)):
+    for i, score in enumerate(scores):
         tokens, is_marked = _sequence(*next(sequences), limits)
         override, given = _settings(overrides[i]), _aligned(supplied[i], is_marked, "advantages")
         logprobs = _aligned(sampled[i], is_marked, "inference_logprobs")
@@ -76,8 +69,8 @@ def read_group(
                 tokens,
                 is_marked & (np.arange(len(tokens)) > 0),
                 np.where(is_marked & (logprobs <= 0), logprobs, math.nan),  # 1.0 is a placeholder.
-                scores[i],
-                0.0 if is_zeroed else advantage if given is None else given,
+                score,
+                0.0 if is_zeroed else given,
                 _temperature([override, *shared], temperature),
             )
         )

@@ -46,17 +46,19 @@ class BatchReader(NamedTuple):
 
     def read(self, groups: Sequence[Any], step: int) -> Rollouts:
         """Converts a batch. Unusable groups are skipped, and counted by their reason."""
-        verdicts, rejected = [], collections.Counter[str]()
-        first_id = (step - 1) * self.batch_size
+        usable, rejected = [], collections.Counter[str]()
         for number, group in enumerate(groups):
             try:
-                verdict = self._verdict(group, f"batch {step}, group {number}", first_id)
-                verdicts.append(verdict)
-                first_id = verdict.draw.rollout_ids.stop
+                usable.append(self._scored(group, f"batch {step}, group {number}"))
             except RejectedError as error:
                 rejected[error.reason] += 1
                 if rejected[error.reason] == 1:
                     log.warning("rejected group %d of batch %d: %s", number, step, error)
+        estimates = self.filter.advantages([scored for scored, _ in usable], step)
+        verdicts, first_id = [], (step - 1) * self.batch_size
+        for (scored, sequences), estimated in zip(usable, estimates, strict=True):
+            verdicts.append(self._verdict(scored, sequences, estimated, first_id))
+            first_id += len(sequences)
         samples = [sample for verdict in verdicts for sample in verdict.samples]
         missing = sum(np.isnan(np.take(s.logprobs, s.trained)).sum() for s in samples)
         trained = sum(verdict.outcome == "trained" for verdict in verdicts)
@@ -69,10 +71,8 @@ class BatchReader(NamedTuple):
         }
         return Rollouts(verdicts, metrics)
 
-    def _verdict(self, group: Any, origin: str, first_id: int) -> Verdict:
-        default = self.rollout.temperature
-        kind, eps = self.filter.advantages, self.filter.eps
-        sequences = read_group(group, self.limits, kind=kind, eps=eps, temperature=default)
+    def _scored(self, group: Any, origin: str) -> tuple[ScoredGroup, list[Trajectory]]:
+        sequences = read_group(group, self.limits, temperature=self.rollout.temperature)
         if not any(trajectory.is_trained.any() for trajectory in sequences):
             raise RejectedError("masks", "its masks leave no token to train on")
         start = shared_length(sequences)
@@ -81,14 +81,25 @@ class BatchReader(NamedTuple):
         problem = Problem(self.tokenizer.decode(prompt), {}, origin, source, tokens=prompt)
         responses = [self._response(trajectory, start) for trajectory in sequences]
         scores = [trajectory.score for trajectory in sequences]
-        scored = ScoredGroup(problem, responses, scores, self.max_score)
+        return ScoredGroup(problem, responses, scores, self.max_score), sequences
 
-        samples = [_sample(t, start, default) if t.is_trained.any() else None for t in sequences]
+    def _verdict(
+        self,
+        scored: ScoredGroup,
+        sequences: list[Trajectory],
+        estimated: list[float],
+        first_id: int,
+    ) -> Verdict:
+        start, default = len(scored.problem.tokens), self.rollout.temperature
+        samples = [
+            _sample(trajectory, start, estimate, default) if trajectory.is_trained.any() else None
+            for trajectory, estimate in zip(sequences, estimated, strict=True)
+        ]
         advantages = [sample.mean_advantage if sample else 0.0 for sample in samples]
         kept = list(filter(None, samples))
         outcome = self.filter.outcome(scored, advantages, kept)
         ids = range(first_id, first_id + len(sequences))
-        draw = Draw(problem, -1, 0, first_id, ids, is_padding=False)
+        draw = Draw(scored.problem, -1, 0, first_id, ids, is_padding=False)
         return Verdict(draw, scored, advantages, outcome, kept if outcome == "trained" else [])
 
     def _response(self, trajectory: Trajectory, start: int) -> Response:
@@ -106,10 +117,10 @@ class BatchReader(NamedTuple):
         )
 
 
-def _sample(trajectory: Trajectory, start: int, temperature: float) -> Sample:
+def _sample(trajectory: Trajectory, start: int, estimated: float, temperature: float) -> Sample:
     """Builds a sample, without the tokens after the last trained one: they cannot matter."""
     kept = slice(start, np.flatnonzero(trajectory.is_trained)[-1] + 1)
-    advantage = trajectory.advantage
+    advantage = trajectory.advantage(estimated)
     return Sample(
         trajectory.tokens[kept].tolist(),
         trajectory.logprobs[kept].tolist(),

@@ -114,9 +114,10 @@ def _override(settings: ConfigDict, arguments: Sequence[str]) -> list[str]:
         if path in ("num_steps", "num_epochs"):  # A length in a flag replaces the preset's.
             settings.num_steps = settings.num_epochs = None
         if path in objects:  # These keys take any object in a file, but only text in a flag.
-            section, name = path.split(".")
-            del settings[section][name]
-            settings[section][name] = ""
+            section, _, name = path.rpartition(".")
+            parent = settings[section] if section else settings
+            del parent[name]
+            parent[name] = ""
             earlier[path] = _repeated(path, earlier.get(path, ""), value)
             argument = f"{flag}={earlier[path]}" if equals else argument
         if isinstance(known.get(path), tuple) and equals:
@@ -146,15 +147,15 @@ def _with_values(arguments: Sequence[str], keys: Set[str]) -> Iterator[str]:
 def _repeated(path: str, earlier: str, value: str) -> str:
     """Merges a repeated flag's `value` into the `earlier` one, with ` + ` between functions.
 
-    A function that is given again replaces its earlier entry, and a `data` key is replaced whole.
-    An empty value clears the key.
+    A function that is given again replaces its earlier entry, and a key that takes no such list
+    is replaced whole. An empty value clears the key.
     """
 
     def identity(part: str) -> str:
-        """Strips a reward function's options, or a tool's file: the model sees only its name."""
-        return re.sub(r":\w+\s*=.*" if path == "reward.function" else ".*:", "", part).strip()
+        """Strips a function's options, or a tool's file: the model sees only its name."""
+        return re.sub(r":\w+\s*=.*" if path != "tools.functions" else ".*:", "", part).strip()
 
-    if not (earlier and value):
+    if not (earlier and value) or KEYS[path].choices:
         return value
     parts, new = earlier.split(" + "), value.split(" + ")
     kept = [part for part in parts if identity(part) not in map(identity, new)]

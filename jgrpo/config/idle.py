@@ -11,6 +11,9 @@ from jgrpo.system import log
 
 _Disabled = tuple[str, list[str]]  # A reason, and the keys that have no effect because of it.
 
+_ONE_UPDATE = "there is one update a step (see trainer.minibatches and trainer.epochs)"
+_OVERLONG = ["reward.overlong_buffer", "reward.overlong_penalty"]
+
 
 def _keys_in(section: str, but: Sequence[str] = ()) -> list[str]:
     excluded = {f"{section}.{name}" for name in but}
@@ -22,10 +25,17 @@ def warn_of_idle_settings(config: Config, *, is_jeton: bool = False) -> None:
         log.warning("%s", line)
 
 
+def _has_ratios_of_one(config: Config) -> bool:
+    return config.trainer.is_on_policy and not config.atropos.url
+
+
 def _misleading_values(config: Config) -> Iterator[str]:
     """Yields a warning for each value that does less than its name suggests."""
     loss, twin = config.loss, config.loss.method.on_policy_twin
-    if twin and config.trainer.is_on_policy and not config.atropos.url:
+    is_one = _has_ratios_of_one(config)
+    if "dual_clip" in loss.function.options and loss.function.is_built_in and is_one:
+        yield f"dual_clip has no effect, because {_ONE_UPDATE}"
+    if twin and is_one:
         yield (
             f"loss.kind={loss.kind} has the gradient of {twin}, because with one update a step "
             "every ratio is 1; raise trainer.minibatches or trainer.epochs"
@@ -60,7 +70,30 @@ def _literal_escapes(config: Config) -> list[str]:
 def idle_settings(config: Config, *, is_jeton: bool = False) -> list[str]:
     """Returns a warning for each key that differs from its default but has no effect."""
     disabled = [*_by_jeton(config, is_jeton), *_by_atropos(config), *_by_others(config, is_jeton)]
+    disabled += _by_method(config)
     return [*_idle(config, disabled), *_misleading_values(config), *_literal_escapes(config)]
+
+
+def _by_method(config: Config) -> Iterator[_Disabled]:
+    """For built-in functions. Which keys a user's function reads is found by rehearsing it."""
+    loss, estimator, optimizer = config.loss, config.loss.estimator, config.optimizer.function
+    if not loss.kl_coef:
+        yield "loss.kl_coef is 0", ["loss.kl_estimator"]
+    if loss.importance_cap == 0:
+        yield "loss.importance_cap is 0", ["loss.importance_mode"]
+    if loss.function.is_built_in:
+        if _has_ratios_of_one(config):
+            yield _ONE_UPDATE, ["loss.clip_low", "loss.clip_high"]
+        unused = [key for key, x in METHODS[loss.function.name]._asdict().items() if x is None]
+        yield f"loss.kind={loss.kind} does not use it", [f"loss.{key}" for key in unused]
+    if estimator.is_built_in and config.rollout.group_size == 1 and not config.atropos.url:
+        yield "a group of one has no baseline", ["loss.advantages", "loss.advantage_eps"]
+    if estimator.target in ("centered", "rloo"):
+        yield f"{estimator} advantages are not divided by a deviation", ["loss.advantage_eps"]
+    if optimizer.target not in ("adamw", "muon"):
+        yield "it is for adamw and muon", ["optimizer.b1", "optimizer.b2", "optimizer.eps"]
+    if not config.reward.overlong_buffer:
+        yield "reward.overlong_buffer is 0", ["reward.overlong_penalty"]
 
 
 def _by_others(config: Config, is_jeton: bool) -> Iterator[_Disabled]:
@@ -74,15 +107,6 @@ def _by_others(config: Config, is_jeton: bool) -> Iterator[_Disabled]:
     if uses_vllm and config.vllm.urls:
         launching = vllm_keys[vllm_keys.index("vllm.executable") :]
         yield "the servers of vllm.urls have their own settings", launching
-    if not config.loss.kl_coef:
-        yield "loss.kl_coef is 0", ["loss.kl_estimator"]
-    if config.trainer.is_on_policy and not config.atropos.url:
-        yield (
-            "there is one update a step (see trainer.minibatches and trainer.epochs)",
-            ["loss.clip_low", "loss.clip_high"],
-        )
-    unused = [key for key, value in METHODS[config.loss.kind]._asdict().items() if value is None]
-    yield f"loss.kind={config.loss.kind} does not use it", [f"loss.{key}" for key in unused]
     if not config.data.eval:
         yield "data.eval is empty", _keys_in("eval")
     if not config.eval.temperature:
@@ -91,10 +115,6 @@ def _by_others(config: Config, is_jeton: bool) -> Iterator[_Disabled]:
         yield "stream.async_steps is 0", ["stream.inflight_updates", "stream.max_staleness"]
     if not config.stream.active_sampling:
         yield "stream.active_sampling is off", ["stream.max_refills"]
-    if config.rollout.group_size == 1 and not config.atropos.url:
-        yield "a group of one has no baseline", ["loss.advantages", "loss.advantage_eps"]
-    if config.loss.method.advantages == "centered":
-        yield "centered advantages are not divided by a deviation", ["loss.advantage_eps"]
     if not config.checkpoint.dir:
         yield "checkpoint.dir is empty", ["checkpoint.take_over"]
     if not (config.data.system_prompt or config.data.system_prompt_file or states_effort):
@@ -134,6 +154,7 @@ def only_for_grpo(config: Config) -> list[str]:
     paths = [path for section in sections for path in _keys_in(section)]
     paths += _keys_in("rollout", but=["max_new_tokens", "stop", "keep_special_tokens", "slots"])
     paths += "trainer.minibatches", "trainer.epochs", "data.replace_system_prompt"
+    paths += _OVERLONG
     return _idle(config, [("this is jeton training", paths)])
 
 
@@ -172,7 +193,11 @@ def _by_atropos(config: Config) -> Iterator[_Disabled]:
         "the environments decide what is sampled",
         _keys_in("stream", but=["filter_equal_rewards", "inflight_updates"]),
     )
-    yield "the sampler's logprobs are the old policy", ["loss.importance_cap"]
+    yield (
+        "the sampler's logprobs are the old policy",
+        ["loss.importance_cap", "loss.importance_mode"],
+    )
+    yield "the environments score the training responses", _OVERLONG
     if not config.data.eval:
         yield (
             "the environments prompt and score, and data.eval is empty",
@@ -200,6 +225,11 @@ def idle_with_rows(config: Config, names: Set[str], needs: Set[str], has_levels:
         (not has_levels, "no source has a curriculum", _keys_in("curriculum")),
     ]
     return _idle(config, [(reason, paths) for holds, reason, paths in conditions if holds])
+
+
+def idle_with_functions(config: Config, ignored: list[str]) -> list[str]:
+    """Returns warnings for those of the `ignored` keys that are set."""
+    return _idle(config, [("your function does not use it", ignored)])
 
 
 def _idle(config: Config, disabled: Sequence[_Disabled]) -> list[str]:

@@ -23,6 +23,10 @@ def settings_of(config: Config) -> Settings:
         "data.eval": _described(config.data.eval),
         "reward.function": " + ".join(map(str, config.reward.functions)),
         "tools.functions": " + ".join(map(str, config.tools.parsed)),
+        "callbacks": " + ".join(map(str, config.callback_functions)),
+        "loss.kind": str(config.loss.function),
+        "loss.advantages": None if config.loss.advantages is None else str(config.loss.estimator),
+        "optimizer.kind": str(config.optimizer.function),
     }
     settings = json.loads(json.dumps(dataclasses.asdict(replace_keys(config, as_text))))
     if (folder := config.checkpoint.dir) and not folder.startswith("gs://"):

@@ -6,6 +6,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from jgrpo.config.functions import Function, parse_functions
 from jgrpo.config.keys import flatten, freeze, key, keys_of, to_config_dict
 from jgrpo.config.sections.data import AtroposConfig, CurriculumConfig, DataConfig, JetonConfig
 from jgrpo.config.sections.model import HostsConfig, LoraConfig, MeshConfig, ModelConfig
@@ -48,6 +49,11 @@ class Config:
         "Use XLA's deterministic GPU ops, and wait for each tool call. Slower, but a resumed run "
         "is then bitwise identical to an uninterrupted one.",
     )
+    callbacks: object = key(
+        "",
+        "file.py:name of f(step, metrics, groups, **more), called after each step and each "
+        "evaluation. It can log metrics and stop the run. Repeat the flag for several.",
+    )
     model: ModelConfig
     lora: LoraConfig
     mesh: MeshConfig
@@ -76,6 +82,10 @@ class Config:
     console: ConsoleConfig
     export: ExportConfig
     profile: ProfileConfig
+
+    @property
+    def callback_functions(self) -> list[Function]:
+        return parse_functions(self.callbacks, "callbacks", options=None, numbered=True)
 
     @property
     def scoring(self) -> ScoringConfig:

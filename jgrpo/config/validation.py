@@ -40,7 +40,8 @@ def validate(config: Config, *, is_jeton: bool = False, trains: bool = True) -> 
                 f"data.{name} must be text, a list of dicts, a datasets.Dataset or a list of "
                 f"these, not a {type(source).__name__}"
             )
-    checks = _reward_mistakes(config), _mistakes(config, is_jeton, trains), _host_mistakes(config)
+    checks = [_reward_mistakes(config), _mistakes(config, is_jeton, trains), _host_mistakes(config)]
+    checks += [_method_mistakes(config)]
     if message := next(itertools.chain(*checks), None):
         raise InputError(message)
     validate_sampling(config)
@@ -128,6 +129,22 @@ def _reward_mistakes(config: Config) -> Iterator[str]:
         yield (
             f"each of tools.functions needs a name, other than {', '.join(_RESERVED_TOOL_NAMES)}"
         )
+
+
+def _method_mistakes(config: Config) -> Iterator[str]:
+    reward, rollout, estimator = config.reward, config.rollout, config.loss.estimator
+    _ = config.optimizer.function, config.callback_functions  # Parsing them checks their form.
+    k = estimator.options.get("k", 1)
+    if estimator.target == "pass_at_k" and k not in range(1, max(rollout.group_size, 2)):
+        yield f"pass_at_k needs a whole k from 1 to {rollout.group_size - 1} (group_size - 1)"
+    is_reshaped = reward.format == "gate" or reward.non_stop_penalty is not None
+    if estimator.target == "per_reward" and is_reshaped:
+        yield (
+            "loss.advantages=per_reward reads each function's scores, so it would miss "
+            "reward.format=gate and reward.non_stop_penalty, which act on their sum"
+        )
+    if reward.overlong_buffer > rollout.max_new_tokens:
+        yield f"reward.overlong_buffer exceeds rollout.max_new_tokens ({rollout.max_new_tokens})"
 
 
 def _host_mistakes(config: Config) -> Iterator[str]:

@@ -14,7 +14,7 @@ from jgrpo.config.sections.update import OptimizerConfig, TrainerConfig
 from jgrpo.engines.native import decoding
 from jgrpo.engines.sampling import Sampling
 from jgrpo.learner.gradient import PolicyModel
-from jgrpo.learner.optimizer import init_state
+from jgrpo.learner.optimizer import Optimizer, init_state
 from jgrpo.learner.throughput import Meter
 from jgrpo.learner.update import Updater
 from jgrpo.models.architecture import Architecture
@@ -112,8 +112,9 @@ def _time_update(model: Decoder, params: Params, tokens: int) -> None:
     samples = [Sample(random_tokens(), [0.0] * length, rng.normal()) for _ in range(_GROUP_SIZE)]
     groups = [Group(random_tokens(), samples)] * model.layout.replicas
     policy, meter = PolicyModel(model, Distribution()), Meter(model, params)
-    updater = Updater(policy, Objective(), OptimizerConfig(), TrainerConfig(), pack_length=tokens)
-    state = init_state(params, model.layout)
+    optimizer = Optimizer.of(OptimizerConfig())
+    updater = Updater(policy, Objective(), optimizer, TrainerConfig(), pack_length=tokens)
+    state = init_state(optimizer, params, model.layout)
 
     def update() -> None:
         nonlocal state

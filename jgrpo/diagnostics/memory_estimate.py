@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from jgrpo.batching.packing import pack_shapes
-from jgrpo.config.sections.update import OptimizerConfig, TrainerConfig
+from jgrpo.config.sections.update import TrainerConfig
 from jgrpo.engines.native import decoding
 from jgrpo.engines.sampling import Sampling
 from jgrpo.learner.gradient import accumulator, score
@@ -51,7 +51,7 @@ def _compile(name: str, program: Any, *arguments: Any) -> Program:
     lowered = program.lower(*arguments)
     text = lowered.as_text()
     has_kernel = any(call in text for call in _FUSED_CALLS)
-    given = device_bytes([x for x in jax.tree.leaves(arguments) if getattr(x, "sharding", None)])
+    given = device_bytes([x for x in jax.tree.leaves(arguments) if _is_placed(x)])
     try:
         sizes = lowered.compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
@@ -66,6 +66,10 @@ def _compile(name: str, program: Any, *arguments: Any) -> Program:
     return Program(name, extra, has_kernel)
 
 
+def _is_placed(x: Any) -> bool:
+    return isinstance(x, jax.ShapeDtypeStruct) and x.sharding is not None
+
+
 def _bytes_in_message(message: str) -> int:
     if match := re.search(r"([\d.]+)([KMGT])\b", message):
         return int(float(match[1]) * _UNITS[match[2]])
@@ -77,36 +81,43 @@ class Estimator:
 
     def __init__(self, setup: GrpoSetup, *, starts_from_adapter: bool = False) -> None:
         self._setup, self._layout = setup, setup.model.layout
-        self._state = state_shapes(setup.trained_shapes, self._layout)
+        algorithm = setup.algorithm
+        self._state = state_shapes(algorithm.optimizer, setup.trained_shapes, self._layout)
         self._params = overlay(setup.frozen_shapes, self._state.params)
         narrow = functools.partial(narrow_params, dtype=setup.model.dtype)
         self._narrow = self._layout.describe_params(jax.eval_shape(narrow, self._params))
         self._reference: Params = {}
-        if setup.objective.kl_coef and setup.lora:
+        if algorithm.needs_reference and setup.lora:
             self._reference = self._params if starts_from_adapter else setup.frozen_shapes
-        elif setup.objective.kl_coef:
+        elif algorithm.needs_reference:
             self._reference = self._narrow
         shared = device_bytes(setup.frozen_shapes) * bool(self._reference)
+        moments = "Adam's moments" if algorithm.optimizer.is_adamw else "optimizer state"
         self._resident = {
             "trained weights": device_bytes(self._state.params),
-            "Adam's moments": device_bytes(self._state.moments),
+            moments: device_bytes(self._state.moments),
             "frozen weights": device_bytes(setup.frozen_shapes),
             "KL reference": device_bytes(self._reference) - shared,
         }
 
-    def update(self, trainer: TrainerConfig, optimizer: OptimizerConfig) -> Phase:
+    def update(self, trainer: TrainerConfig) -> Phase:
         setup, gradient = self._setup, self._state.params
         rows = setup.microbatch_rows
         packs = self._layout.describe(pack_shapes(length=setup.pack_length, rows=rows), "rows")
         old = None if trainer.is_on_policy else packs.sampler_logprobs
         reference = packs.sampler_logprobs if self._reference else None
-        batch = packs, old, reference, Totals(1.0, 1.0)
-        accumulate = accumulator(setup.policy, setup.objective)
+        objective, optimizer = setup.algorithm.objective, setup.algorithm.optimizer
+        selects = objective.top_entropy_fraction < 1
+        selected = packs.sequences.update(dtype=bool) if selects else None
+        batch = packs, old, reference, Totals(1.0, 1.0), selected
+        accumulate = accumulator(setup.policy, objective)
         programs = [
             _compile("gradient", accumulate, self._params, gradient, *batch),
-            _compile("optimizer", apply_gradient, optimizer, self._state, gradient, 1.0),
+            _compile(
+                "optimizer", apply_gradient, optimizer, self._layout, self._state, gradient, 1.0
+            ),
         ]
-        if old:
+        if old or selects:
             programs += [_compile("old policy", score, setup.policy, self._params, packs)]
         if reference:
             whole = setup.policy.untruncated

@@ -52,7 +52,7 @@ def show_memory_plan(config: Config, topology: str | None) -> bool:
 def phases(config: Config, setup: GrpoSetup) -> Iterator[Phase]:
     """Yields the estimate of each phase, compiling its programs only when it is requested."""
     estimator = Estimator(setup, starts_from_adapter=bool(config.lora.adapter))
-    yield estimator.update(config.trainer, config.optimizer)
+    yield estimator.update(config.trainer)
     if config.rollout.engine == "native":
         yield estimator.sampling("sampling", setup.sampling, is_async=config.stream.async_steps > 0)
         if setup.eval_sampling:

@@ -9,13 +9,12 @@ import numpy as np
 from jaxtyping import Float
 
 from jgrpo.batching.feed import Feed
-from jgrpo.config.sections.update import OptimizerConfig
 from jgrpo.jeton.encoding import Example
 from jgrpo.jeton.loss import Distillation, accumulator, teacher_states
 from jgrpo.jeton.packing import Packer, Packs, student_of, teacher_of
 from jgrpo.jeton.stream import REASONS, Batch
 from jgrpo.learner.descent import Descent
-from jgrpo.learner.optimizer import TrainState
+from jgrpo.learner.optimizer import Optimizer, TrainState
 from jgrpo.models.decoder import Params
 from jgrpo.ops.losses import Totals
 from jgrpo.rollout.metrics import Metrics
@@ -24,7 +23,7 @@ from jgrpo.system import hosts
 
 class Learner:
     def __init__(
-        self, settings: Distillation, optimizer: OptimizerConfig, packer: Packer, frozen: Params
+        self, settings: Distillation, optimizer: Optimizer, packer: Packer, frozen: Params
     ) -> None:
         self._settings, self._packer, self._mode = settings, packer, settings.config.mode
         layout, self._size = settings.model.layout, settings.model.architecture.hidden_size

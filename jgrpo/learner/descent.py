@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 import jax
 import optax
 
-from jgrpo.config.sections.update import OptimizerConfig
-from jgrpo.learner.optimizer import TrainState, apply_gradient
+from jgrpo.learner.optimizer import Optimizer, TrainState, apply_gradient
 from jgrpo.models.decoder import Params
 from jgrpo.models.layout import Layout, zeros
 from jgrpo.models.lora import overlay
@@ -36,16 +35,14 @@ class Descent:
     def __init__(
         self,
         layout: Layout,
-        optimizer: OptimizerConfig,
+        optimizer: Optimizer,
         accumulate: jax.stages.Wrapped,  # From `gradient.accumulator_of`.
         frozen: Params,
     ) -> None:
         self._layout, self._optimizer = layout, optimizer
         self._accumulate, self._frozen = accumulate, frozen
         self._skips = 0  # The updates skipped since the last one that was applied.
-        self._check_batch: Sequence[
-            tuple
-        ] = ()  # The latest update's last micro-batch, for `check`.
+        self._check_batch: Sequence[tuple] = ()  # The last micro-batch trained on, for `check`.
 
     def weights(self, state: TrainState) -> Params:
         """All of the model's weights: the trained ones, and any that are frozen."""
@@ -63,7 +60,7 @@ class Descent:
             if self._skips == _MAX_SKIPS:
                 raise _diverged(f"{_MAX_SKIPS} updates in a row had no finite gradient")
             return state, metrics, False
-        state = apply_gradient(self._optimizer, state, gradient, rate)
+        state = apply_gradient(self._optimizer, self._layout, state, gradient, rate)
         if not is_finite(state.params):
             raise _diverged(f"an update at the rate {rate:g} left weights that are not finite")
         self._skips, self._check_batch = 0, batches[-1:]

@@ -76,6 +76,7 @@ def _loss(
     old: Float[Array, "B T"] | None,
     reference: Float[Array, "B T"] | None,
     totals: Totals,
+    selected: Bool[Array, "B T"] | None = None,
 ) -> Shares:
     per_token = functools.partial(
         aggregate, sequences=packs.sequences, totals=totals, denominator="token"
@@ -84,9 +85,12 @@ def _loss(
     before = jax.lax.stop_gradient(scores.logprobs) if old is None else old
     sampler = jnp.where(jnp.isnan(packs.sampler_logprobs), before, packs.sampler_logprobs)
     anchor = sampler if objective.sampler_is_old else old
-    logprobs = Logprobs(scores.logprobs, anchor, sampler, scores.untruncated, reference)
+    if reference is None:  # The loss does not read it, but a user's function may expect an array.
+        reference = jnp.full_like(before, jnp.nan)
+    new, untruncated, entropy = scores
+    logprobs = Logprobs(new, anchor, sampler, untruncated, reference, entropy)
     loss, metrics = policy_loss(
-        logprobs, packs.advantages, packs.sequences, totals, objective=objective
+        logprobs, packs.advantages, packs.sequences, totals, selected, objective=objective
     )
     return metrics | {
         "loss": loss,
@@ -117,7 +121,7 @@ def accumulator_of(model: Decoder, loss: Callable[..., Shares]) -> jax.stages.Wr
     return jax.jit(accumulate, donate_argnames="gradient", compiler_options=options)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=32)  # Each run with a user's loss adds an entry.
 def accumulator(policy: PolicyModel, objective: Objective) -> jax.stages.Wrapped:
     """The gradient accumulator for the policy loss, cached so that it compiles once."""
     return accumulator_of(policy.model, functools.partial(_loss, policy, objective))

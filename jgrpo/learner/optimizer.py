@@ -1,31 +1,147 @@
-"""The train state, and AdamW's step on it."""
+"""The train state, and an optimizer's step on it."""
 
+import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from jgrpo.algorithms import optimizers
 from jgrpo.config.sections.update import OptimizerConfig
 from jgrpo.models.decoder import Params
-from jgrpo.models.layout import Layout, zeros
+from jgrpo.models.layout import Layout
+from jgrpo.system.plugins import Plugin
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class StoredState:
+    """The state of an optimizer other than AdamW, as plain arrays that a checkpoint can hold."""
+
+    count: Int[Array, ""]  # Updates so far.
+    arrays: dict[str, Array]  # By their position in the Optax state.
 
 
 class TrainState(NamedTuple):
     params: Params
-    moments: optax.ScaleByAdamState
+    moments: optax.ScaleByAdamState | StoredState
 
 
-def state_shapes(params: Params, layout: Layout) -> TrainState:
-    """The train state's shapes and shardings. Each Adam moment is sharded like its parameter."""
-    moments = jax.eval_shape(optax.scale_by_adam().init, params)
-    return layout.describe_params(TrainState(params, moments))
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """The transformation that `optimizer.kind` names, between clipping and weight decay."""
+
+    config: OptimizerConfig
+    factory: Plugin
+
+    @classmethod
+    def of(cls, config: OptimizerConfig) -> "Optimizer":
+        # The plugin stands for `kind`, which could be an object that `jit` cannot hash.
+        factory = config.function.plugin("optimizer.kind", vars(optimizers))
+        return cls(dataclasses.replace(config, kind=str(config.function)), factory)
+
+    @property
+    def is_adamw(self) -> bool:
+        return self.config.kind == "adamw"
+
+    @property
+    def peak_rate(self) -> float:
+        """The rate that the transformation is built with. A step scales its result to schedule."""
+        return 1.0 if self.factory.is_built_in else self.config.learning_rate or 1.0
+
+    def transformation(self) -> optax.GradientTransformation:
+        config = self.config
+        adam = {"b1": config.b1, "b2": config.b2, "eps": config.eps}
+        more = adam if self.factory.is_built_in else {}  # A user's function keeps its defaults.
+        made = self.factory.call_on("learning_rate", self.peak_rate, **more)
+        with self.factory.blaming():
+            if not isinstance(made, optax.GradientTransformation):
+                raise TypeError(f"it must return an Optax transformation, not {made!r:.100}")
+        return made
+
+    def init(self, params: Params) -> Any:
+        state = self.transformation().init(params)
+        return state if self.is_adamw else StoredState(jnp.int32(0), _to_arrays(state))
+
+    def update(self, gradient: Params, moments: Any, params: Params) -> tuple[Params, Any]:
+        inner = self.transformation()
+        if self.is_adamw:
+            return inner.update(gradient, moments, params)
+        initial = inner.init(params)
+        updates, state = inner.update(gradient, _from_arrays(moments.arrays, initial), params)
+        # Arrays keep their initial types and shapes, which a checkpoint is restored to.
+        state = jax.tree.map(_like, state, initial)
+        return updates, StoredState(moments.count + 1, _to_arrays(state))
+
+    def structure(self, params: Params) -> list[str] | None:
+        """Describes the state's arrays, which a resume cannot change. None stands for AdamW's."""
+        if self.is_adamw:
+            return None
+        leaves = jax.tree.leaves_with_path(jax.eval_shape(self.transformation().init, params))
+        return [f"{jax.tree_util.keystr(path)} {x.dtype}{x.shape}" for path, x in leaves]
 
 
-def init_state(params: Params, layout: Layout) -> TrainState:
-    return TrainState(params, zeros(state_shapes(params, layout).moments))
+def _is_key(x: Array) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _like(x: Any, model: Any) -> Array:
+    model = jnp.asarray(model)
+    return x if _is_key(model) else jnp.broadcast_to(jnp.asarray(x, model.dtype), model.shape)
+
+
+def _to_arrays(state: Any) -> dict[str, Array]:
+    """Flattens an Optax state. Random keys and booleans become integers, which have checksums."""
+
+    def plain(x: Array) -> Array:
+        if _is_key(x):
+            return jax.random.key_data(x)
+        return x.astype(jnp.uint8 if x.dtype == bool else x.dtype)
+
+    return {str(i): plain(jnp.asarray(x)) for i, x in enumerate(jax.tree.leaves(state))}
+
+
+def _from_arrays(arrays: dict[str, Array], initial: Any) -> Any:
+    def restored(x: Array, model: Array) -> Array:
+        if _is_key(model):
+            return jax.random.wrap_key_data(x, impl=jax.random.key_impl(model))
+        return x.astype(model.dtype)
+
+    leaves, tree = jax.tree.flatten(initial)
+    leaves = [restored(arrays[str(i)], jnp.asarray(x)) for i, x in enumerate(leaves)]
+    return jax.tree.unflatten(tree, leaves)
+
+
+def state_shapes(optimizer: Optimizer, params: Params, layout: Layout) -> TrainState:
+    """The train state's shapes and shardings.
+
+    An optimizer's array that has its parameter's shape is sharded like it. Others are replicated.
+    """
+    params = layout.describe_params(params)
+    moments = jax.eval_shape(optimizer.init, params)
+    if optimizer.is_adamw:
+        return TrainState(params, layout.describe_params(moments))
+    by_path = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(params)}
+    moments = layout.describe(moments)
+    state = jax.eval_shape(optimizer.transformation().init, params)
+    for i, (path, x) in enumerate(jax.tree.leaves_with_path(state)):
+        name = jax.tree_util.keystr(path)
+        if owner := next((p for n, p in by_path.items() if n in name and p.shape == x.shape), None):
+            moments.arrays[str(i)] = moments.arrays[str(i)].update(sharding=owner.sharding)
+    return TrainState(params, moments)
+
+
+def _shardings(optimizer: Optimizer, params: Params, layout: Layout) -> TrainState:
+    return jax.tree.map(lambda x: x.sharding, state_shapes(optimizer, params, layout))
+
+
+def init_state(optimizer: Optimizer, params: Params, layout: Layout) -> TrainState:
+    shardings = _shardings(optimizer, params, layout).moments
+    return TrainState(params, jax.jit(optimizer.init, out_shardings=shardings)(params))
 
 
 def learning_rate(config: OptimizerConfig, step: int, num_steps: int) -> float:
@@ -37,21 +153,26 @@ def learning_rate(config: OptimizerConfig, step: int, num_steps: int) -> float:
     return config.learning_rate * factors[config.schedule]
 
 
-@functools.partial(jax.jit, static_argnames="config", donate_argnames="state")
+@functools.partial(jax.jit, static_argnames=("optimizer", "layout"), donate_argnames="state")
 def apply_gradient(
-    config: OptimizerConfig, state: TrainState, gradient: Params, rate: Float[Array, ""]
+    optimizer: Optimizer,
+    layout: Layout,
+    state: TrainState,
+    gradient: Params,
+    rate: Float[Array, ""],
 ) -> TrainState:
-    """Takes one AdamW step. Norm scales and biases get no weight decay."""
-    matrices = jax.tree.map(lambda x: x.ndim > 1, state.params)
-    adamw = optax.chain(
-        optax.clip_by_global_norm(config.max_grad_norm or math.inf),
-        optax.scale_by_adam(config.b1, config.b2, config.eps),
-        optax.add_decayed_weights(config.weight_decay, matrices),
-        optax.scale(-rate),
+    """Takes one optimizer step. Norm scales and biases get no weight decay."""
+    config, params = optimizer.config, state.params
+    clip = optax.clip_by_global_norm(config.max_grad_norm or math.inf)
+    gradient, _ = clip.update(gradient, clip.init(params))
+    updates, moments = optimizer.update(gradient, state.moments, params)
+    finish = optax.chain(
+        optax.scale(1 / optimizer.peak_rate),
+        optax.add_decayed_weights(-config.weight_decay, jax.tree.map(lambda x: x.ndim > 1, params)),
+        optax.scale(rate),
     )
-    # Only Adam's moments are kept, so checkpoints do not depend on the shape of this chain.
-    clipping, _, *others = adamw.init(state.params)
-    updates, (_, moments, *_) = adamw.update(
-        gradient, (clipping, state.moments, *others), state.params
-    )
-    return TrainState(optax.apply_updates(state.params, updates), moments)
+    updates, _ = finish.update(updates, finish.init(params), params)
+    state = TrainState(optax.apply_updates(params, updates), moments)
+    if layout.mesh.size == 1:
+        return state
+    return jax.lax.with_sharding_constraint(state, _shardings(optimizer, params, layout))

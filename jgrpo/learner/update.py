@@ -5,43 +5,20 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jgrpo.batching.feed import PackFeed
 from jgrpo.batching.packing import Group, Packs
-from jgrpo.config.sections.update import LossConfig, OptimizerConfig, TrainerConfig
+from jgrpo.config.sections.update import TrainerConfig
 from jgrpo.learner.descent import Descent
 from jgrpo.learner.gradient import PolicyModel, accumulator, score
-from jgrpo.learner.optimizer import TrainState
+from jgrpo.learner.optimizer import Optimizer, TrainState
 from jgrpo.models.decoder import Params
 from jgrpo.ops.losses import Objective, Totals
 from jgrpo.system import hosts
 
-_OFF_POLICY_CAP = 2.0  # The default importance cap for stale samples or an external engine.
-
-
-def objective_of(
-    config: LossConfig,
-    max_new_tokens: int,
-    *,
-    is_off_policy: bool = False,
-    sampler_is_old: bool = False,
-) -> Objective:
-    method = config.method
-    cap = (
-        _OFF_POLICY_CAP * is_off_policy if config.importance_cap is None else config.importance_cap
-    )
-    return Objective(
-        surrogate=method.surrogate,
-        clip_low=method.clip_low,
-        clip_high=method.clip_high,
-        denominator=method.denominator,
-        constant_length=max_new_tokens,
-        kl_coef=config.kl_coef,
-        kl_estimator=config.kl_estimator,
-        importance_cap=cap or None,
-        sampler_is_old=sampler_is_old,
-    )
+# Tokens that share an entropy, such as a group's first, must not be split by a rounding error.
+_TIE = 1e-5
 
 
 class _Microbatch(NamedTuple):
@@ -49,6 +26,7 @@ class _Microbatch(NamedTuple):
     old: Float[Array, "B T"] | None
     reference: Float[Array, "B T"] | None
     totals: Totals  # The size of its whole mini-batch.
+    selected: Bool[Array, "B T"] | None = None  # The tokens of highest entropy, if only they count.
 
 
 class Updater:
@@ -58,7 +36,7 @@ class Updater:
         self,
         policy: PolicyModel,
         objective: Objective,
-        optimizer: OptimizerConfig,
+        optimizer: Optimizer,
         config: TrainerConfig,
         *,
         pack_length: int,
@@ -68,6 +46,7 @@ class Updater:
         self._policy, self._reference, layout = policy, reference, policy.model.layout
         self.descent = Descent(layout, optimizer, accumulator(policy, objective), frozen or {})
         self._config, self._pack_length = config, pack_length
+        self._top_fraction = objective.top_entropy_fraction
         self._rows = config.microbatch_rows(layout.replicas)
         self._feed = PackFeed(layout, length=pack_length, rows=self._rows)
 
@@ -109,10 +88,29 @@ class Updater:
         whole = self._policy.untruncated
         lengths = [len(sample.trained) for group in groups for sample in group.samples]
         totals = Totals(float(sum(lengths)), float(len(lengths)))
-        microbatches = []
+        has_old, selects = not self._config.is_on_policy, self._top_fraction < 1
+        microbatches, entropies = [], []
         for packs in self._feed.microbatches(groups):
             hosts.check()
-            old = None if self._config.is_on_policy else score(self._policy, params, packs).logprobs
+            old = None
+            if has_old or selects:
+                scores = score(self._policy, params, packs)
+                old = scores.logprobs if has_old else None
+                entropies += [scores.entropy] * selects
             reference = score(whole, self._reference, packs).logprobs if self._reference else None
             microbatches.append(_Microbatch(packs, old, reference, totals))
-        return microbatches
+        return _select(microbatches, entropies, self._top_fraction) if selects else microbatches
+
+
+def _select(
+    microbatches: list[_Microbatch], entropies: list[Float[Array, "B T"]], fraction: float
+) -> list[_Microbatch]:
+    """Marks the tokens of highest entropy in the whole mini-batch, however it is packed."""
+    values, sequences = hosts.to_leader((entropies, [m.packs.sequences for m in microbatches]))
+    threshold = hosts.from_leader(
+        lambda: float(np.quantile(np.array(values)[np.array(sequences) >= 0], 1 - fraction))
+    )
+    return [
+        microbatch._replace(selected=entropy >= threshold * (1 - _TIE))
+        for microbatch, entropy in zip(microbatches, entropies, strict=True)
+    ]

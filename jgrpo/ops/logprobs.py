@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
@@ -23,7 +24,7 @@ class TokenScores(NamedTuple):
 
     logprobs: Float[Array, "B N"]  # Over the tokens that top-p and top-k keep, and the target.
     untruncated: Float[Array, "B N"]  # Over the whole vocabulary.
-    entropy: Float[Array, "B N"]  # Of the untruncated distribution. It has no gradient.
+    entropy: Float[Array, "B N"]  # Of the untruncated distribution.
 
 
 class _Settings(NamedTuple):
@@ -111,22 +112,30 @@ def _score_chunk(
 
 
 def _logit_gradient(
+    distribution: Distribution,
     logits: Float[Array, "B C V"],
     targets: Int[Array, "B C"],
     normalisers: _Normalisers,
+    entropy: Float[Array, "B C"],
     cotangent: TokenScores,
-    distribution: Distribution,
 ) -> Float[Array, "B C V"]:
     """The gradient for the logits. A logprob's is its one-hot target minus the probabilities."""
     is_target = targets[..., None] == jnp.arange(logits.shape[-1])
     whole, support, cutoff = (x[..., None] for x in normalisers)
     d_logprobs, d_untruncated = cotangent.logprobs[..., None], cotangent.untruncated[..., None]
-    untruncated = is_target - jnp.exp(logits - whole)
-    if not distribution.is_truncated:
-        return (d_logprobs + d_untruncated) * untruncated
-    kept = (logits >= cutoff) | is_target
-    truncated = is_target - jnp.where(kept, jnp.exp(logits - support), 0)
-    return d_logprobs * truncated + d_untruncated * untruncated
+    probabilities = jnp.exp(logits - whole)
+    untruncated = is_target - probabilities
+    if distribution.is_truncated:
+        kept = (logits >= cutoff) | is_target
+        truncated = is_target - jnp.where(kept, jnp.exp(logits - support), 0)
+        gradient = d_logprobs * truncated + d_untruncated * untruncated
+    else:
+        gradient = (d_logprobs + d_untruncated) * untruncated
+    if cotangent.entropy is None:
+        return gradient
+    # The entropy's gradient is -p (log p + entropy).
+    surprise = logits - whole + entropy[..., None]
+    return gradient - cotangent.entropy[..., None] * probabilities * surprise
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -149,18 +158,25 @@ def _forward(
     zeros = [jnp.zeros(targets.shape)] * 3
     start = TokenScores(*zeros), _Normalisers(*zeros)
     scores, normalisers = jax.lax.fori_loop(0, chunks, step, start)
-    return scores, (hidden, head, targets, chunks, normalisers)
+    return scores, (hidden, head, targets, chunks, normalisers, scores.entropy)
 
 
 def _backward(settings: _Settings, saved: tuple, cotangent: TokenScores) -> tuple:
-    hidden, head, targets, chunks, normalisers = saved
+    hidden, head, targets, chunks, normalisers, entropy = saved
+    # Most losses do not use the entropy, and then its term is not even computed.
+    d_logprobs, d_untruncated, d_entropy = cotangent
+    cotangent = TokenScores(
+        jnp.zeros(targets.shape) if isinstance(d_logprobs, SymbolicZero) else d_logprobs,
+        jnp.zeros(targets.shape) if isinstance(d_untruncated, SymbolicZero) else d_untruncated,
+        None if isinstance(d_entropy, SymbolicZero) else d_entropy,  # type: ignore[arg-type]
+    )
 
     def step(i: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
-        states, wanted, scales, d_scores = _read(
-            (hidden, targets, normalisers, cotangent), i, settings.chunk_size
+        states, *per_token = _read(
+            (hidden, targets, normalisers, entropy, cotangent), i, settings.chunk_size
         )
         logits, pull_back = jax.vjp(functools.partial(_logits, settings), states, head)
-        d_logits = _logit_gradient(logits, wanted, scales, d_scores, settings.distribution)
+        d_logits = _logit_gradient(settings.distribution, logits, *per_token)
         d_states, d_head = pull_back(d_logits)
         return _write(gradients[0], d_states, i), gradients[1] + d_head
 
@@ -168,4 +184,8 @@ def _backward(settings: _Settings, saved: tuple, cotangent: TokenScores) -> tupl
     return *jax.lax.fori_loop(0, chunks, step, start), None, None
 
 
-_scores.defvjp(_forward, _backward)
+_scores.defvjp(
+    lambda settings, *inputs: _forward(settings, *custom_vjp_primal_tree_values(inputs)),
+    _backward,
+    symbolic_zeros=True,
+)

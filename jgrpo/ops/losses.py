@@ -5,21 +5,21 @@ and is -1 on padding.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-PerToken = Float[Array, "B N"]
+from jgrpo.ops.surrogates import SURROGATES, Metrics, PerToken, bounded
+
 Scalar = Float[Array, ""]
-Metrics = dict[str, PerToken]
 Estimator = Literal["k1", "k2", "k3", "ratio_k1"]
 Denominator = Literal["token", "sequence", "constant"]
+ImportanceMode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
 
-# A ratio of at most exp(20) can be squared, for the gradient's norm, without overflowing float32.
-_MAX_LOG_RATIO = 20.0
 _MAX_LOG_IMPORTANCE = 10.0
 
 
@@ -27,13 +27,12 @@ _MAX_LOG_IMPORTANCE = 10.0
 class Objective:
     """What `policy_loss` computes. `docs/reference.md` gives the settings of each named method.
 
-    `surrogate` is `ppo`, `gspo`, `cispo` or a function. The function gets, by keyword, `logprobs`,
-    `old_logprobs`, `advantages`, `clip_low`, `clip_high` and `sequence_mean`, which gives each
-    token the mean of an array over its response; it must ignore any others. It returns each token's
-    loss and a dict of per-token metrics. `policy_loss` masks the padding, and averages both.
+    `surrogate` is `ppo`, `gspo`, `rloo`, `cispo`, `sapo` or a function. The function gets the
+    keywords that `docs/research.md` lists, and must ignore those that it does not use. It returns
+    each token's loss, and may add a dict of per-token metrics. `policy_loss` averages them.
     """
 
-    surrogate: str | Callable[..., tuple[PerToken, Metrics]] = "ppo"
+    surrogate: str | Callable[..., Any] = "ppo"
     clip_low: float | None = 0.2
     clip_high: float | None = 0.2
     denominator: Denominator = "sequence"
@@ -42,6 +41,10 @@ class Objective:
     kl_estimator: Estimator = "k3"
     importance_cap: float | None = None
     sampler_is_old: bool = False  # Tells the caller to pass the sampler's logprobs as `old`.
+    importance_mode: ImportanceMode = "token_truncate"
+    off_policy_threshold: float | None = None
+    entropy_coef: float = 0.0
+    top_entropy_fraction: float = 1.0  # Tells the caller which tokens to pass as `selected`.
 
 
 class Logprobs(NamedTuple):
@@ -52,6 +55,7 @@ class Logprobs(NamedTuple):
     sampler: PerToken | None = None  # As the sampler reported them. `importance_cap` needs them.
     untruncated: PerToken | None = None  # `new` without top-p and top-k. None: the same as `new`.
     reference: PerToken | None = None  # The reference model's, untruncated. `kl_coef` needs them.
+    entropy: PerToken | None = None  # Of the new policy, untruncated. `entropy_coef` needs it.
 
 
 class Totals(NamedTuple):
@@ -59,10 +63,6 @@ class Totals(NamedTuple):
 
     tokens: Scalar | float
     sequences: Scalar | float
-
-
-def _bounded(log_ratio: PerToken, bound: float = _MAX_LOG_RATIO) -> PerToken:
-    return jnp.clip(log_ratio, -bound, bound)
 
 
 def _sequence_sums(values: PerToken, sequences: Int[Array, "B N"]) -> PerToken:
@@ -78,53 +78,15 @@ def _sequence_lengths(sequences: Int[Array, "B N"]) -> PerToken:
     return jnp.maximum(_sequence_sums(jnp.ones(sequences.shape), sequences), 1)
 
 
-def ppo_surrogate(
-    logprobs: PerToken,
-    old_logprobs: PerToken,
-    advantages: PerToken,
-    clip_low: float,
-    clip_high: float,
-    **_: Any,
-) -> tuple[PerToken, Metrics]:
-    """`-min(r A, clip(r) A)`, for the ratio `r` of new to old probability and the advantage `A`."""
-    ratio, low, high = jnp.exp(_bounded(logprobs - old_logprobs)), 1 - clip_low, 1 + clip_high
-    unclipped, clipped = -advantages * ratio, -advantages * jnp.clip(ratio, low, high)
-    is_clipped = ((ratio < low) & (advantages < 0)) | ((ratio > high) & (advantages > 0))
-    # Not `maximum`, which would halve the gradient at a ratio that lies on a bound.
-    return jnp.where(clipped > unclipped, clipped, unclipped), {"clip_fraction": is_clipped}
-
-
-def gspo_surrogate(
-    logprobs: PerToken, old_logprobs: PerToken, sequence_mean: Callable, **more: Any
-) -> tuple[PerToken, Metrics]:
-    """PPO's surrogate with one ratio for a whole response, in the paper's token-level form."""
-    mean = jax.lax.stop_gradient(sequence_mean(logprobs - old_logprobs))
-    log_ratio = mean + (logprobs - jax.lax.stop_gradient(logprobs))  # Per-token gradients.
-    return ppo_surrogate(log_ratio, jnp.zeros_like(mean), **more)
-
-
-def cispo_surrogate(
-    logprobs: PerToken,
-    old_logprobs: PerToken,
-    advantages: PerToken,
-    clip_low: float,
-    clip_high: float,
-    **_: Any,
-) -> tuple[PerToken, Metrics]:
-    """`-stop_gradient(clip(r)) A log p`: a clipped token keeps its gradient."""
-    ratio = jnp.exp(_bounded(logprobs - old_logprobs))
-    weight = jax.lax.stop_gradient(jnp.clip(ratio, 1 - clip_low, 1 + clip_high))
-    return -weight * advantages * logprobs, {"clip_fraction": weight != ratio}
-
-
-_SURROGATES: dict = {"ppo": ppo_surrogate, "gspo": gspo_surrogate, "cispo": cispo_surrogate}
+def _sequence_means(values: PerToken, sequences: Int[Array, "B N"]) -> PerToken:
+    return _sequence_sums(values, sequences) / _sequence_lengths(sequences)
 
 
 def kl_estimate(
     logprobs: PerToken, reference: PerToken, ratio: PerToken, *, estimator: Estimator
 ) -> PerToken:
     """A one-sample estimate of KL(policy || reference). `ratio` is new over old policy."""
-    d = _bounded(logprobs - reference)
+    d = bounded(logprobs - reference)
     match estimator:
         case "k1":
             return d
@@ -137,9 +99,18 @@ def kl_estimate(
     raise ValueError(f"unknown KL estimator {estimator!r}")
 
 
-def importance_weights(old: PerToken, sampler: PerToken, *, cap: float) -> PerToken:
-    """Truncated importance sampling: corrects for a sampler that differs from the trainer."""
-    return jnp.minimum(jnp.exp(_bounded(old - sampler, _MAX_LOG_IMPORTANCE)), cap)
+def importance_weights(
+    log_ratio: PerToken, sequences: Int[Array, "B N"], *, cap: float, mode: ImportanceMode
+) -> tuple[PerToken, Metrics]:
+    """Corrects for a sampler that differs from the trainer. `log_ratio` is trainer over sampler."""
+    if mode not in get_args(ImportanceMode):
+        raise ValueError(f"unknown importance mode {mode!r}")
+    if mode.startswith("sequence"):
+        log_ratio = _sequence_sums(log_ratio, sequences)
+    ratio = jnp.exp(bounded(log_ratio, _MAX_LOG_IMPORTANCE))
+    if mode.endswith("truncate"):
+        return jnp.minimum(ratio, cap), {}
+    return jnp.where(ratio > cap, 0.0, ratio), {"mismatch/masked": ratio > cap}
 
 
 def aggregate(
@@ -164,44 +135,89 @@ def aggregate(
     return jnp.where(sequences >= 0, values / jnp.maximum(count, 1), 0.0).sum()
 
 
+def _needed(value: PerToken | None, message: str) -> PerToken:
+    if value is None:
+        raise ValueError(message)
+    return value
+
+
+def _surrogate_loss(
+    logprobs: Logprobs, advantages: PerToken, sequences: Int[Array, "B N"], objective: Objective
+) -> tuple[PerToken, Metrics]:
+    """Calls the surrogate, and checks what it returns."""
+    if not callable(surrogate := SURROGATES.get(objective.surrogate, objective.surrogate)):
+        raise ValueError(f"unknown surrogate {surrogate!r}")
+    result = surrogate(
+        logprobs=logprobs.new,
+        old_logprobs=logprobs.old,
+        advantages=advantages,
+        sampler_logprobs=logprobs.sampler,
+        reference_logprobs=logprobs.reference,
+        untruncated_logprobs=logprobs.untruncated,
+        entropy=logprobs.entropy,
+        sequence_mean=lambda x: _sequence_means(x.astype(jnp.float32), sequences),
+        sequence_sum=lambda x: _sequence_sums(x.astype(jnp.float32), sequences),
+        clip_low=objective.clip_low,
+        clip_high=objective.clip_high,
+    )
+    loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    shape = sequences.shape
+    if getattr(loss, "shape", None) != shape:
+        found = f"shape {loss.shape}" if hasattr(loss, "shape") else f"{loss!r:.60}"
+        raise ValueError(f"it must return a loss for each token, of shape {shape}, not {found}")
+    if not isinstance(metrics, dict) or any(
+        jnp.shape(x) not in ((), shape) for x in metrics.values()
+    ):
+        raise ValueError(f"its metrics must be a dict of numbers or of arrays of shape {shape}")
+    return loss, {
+        name if name == "clip_fraction" else f"loss/{name}": jnp.broadcast_to(x, shape)
+        for name, x in metrics.items()
+    }
+
+
 def policy_loss(
     logprobs: Logprobs,
     advantages: PerToken,
     sequences: Int[Array, "B N"],
     totals: Totals,
+    selected: Bool[Array, "B N"] | None = None,
     *,
     objective: Objective,
 ) -> tuple[Scalar, dict[str, Scalar]]:
-    """These rows' share of the batch's loss, and of its per-token metrics, such as `kl`."""
+    """These rows' share of the batch's loss, and of its per-token metrics, such as `kl`.
+
+    If `selected` is given, other tokens have no policy term, but still count in the denominator.
+    """
     # Zero the padding first: a NaN that is masked only afterwards still reaches the gradient.
     logprobs, advantages = jax.tree.map(
         lambda x: jnp.where(sequences >= 0, x, 0.0), (logprobs, advantages)
     )
-    new = logprobs.new
-    old = jax.lax.stop_gradient(new if logprobs.old is None else logprobs.old)
-    if not callable(surrogate := _SURROGATES.get(objective.surrogate, objective.surrogate)):
-        raise ValueError(f"unknown surrogate {surrogate!r}")
-    loss, metrics = surrogate(
-        logprobs=new,
-        old_logprobs=old,
-        advantages=advantages,
-        clip_low=objective.clip_low,
-        clip_high=objective.clip_high,
-        sequence_mean=lambda x: _sequence_sums(x, sequences) / _sequence_lengths(sequences),
-    )
+    new, constant = logprobs.new, jax.lax.stop_gradient
+    old = constant(new if logprobs.old is None else logprobs.old)
+    whole = new if logprobs.untruncated is None else logprobs.untruncated
+    sampler, reference = constant((logprobs.sampler, logprobs.reference))
+    logprobs = Logprobs(new, old, sampler, whole, reference, logprobs.entropy)
+    loss, metrics = _surrogate_loss(logprobs, advantages, sequences, objective)
 
-    metrics = {key if key == "clip_fraction" else f"loss/{key}": x for key, x in metrics.items()}
+    if selected is not None:
+        loss = jnp.where(selected, loss, 0.0)
+        metrics["tokens/selected_fraction"] = selected
+    if objective.off_policy_threshold is not None:
+        gap = _needed(sampler, "off_policy_threshold needs the sampler's logprobs") - constant(new)
+        is_far = _sequence_means(gap, sequences) > objective.off_policy_threshold
+        metrics["mismatch/off_policy"] = is_dropped = is_far & (advantages < 0)
+        loss = jnp.where(is_dropped, 0.0, loss)
     if objective.importance_cap is not None:
-        if logprobs.sampler is None:
-            raise ValueError("importance_cap needs the sampler's logprobs")
-        loss *= importance_weights(old, logprobs.sampler, cap=objective.importance_cap)
+        log_ratio = old - _needed(sampler, "importance_cap needs the sampler's logprobs")
+        weights, more = importance_weights(
+            log_ratio, sequences, cap=objective.importance_cap, mode=objective.importance_mode
+        )
+        loss, metrics = loss * weights, metrics | more
     if objective.kl_coef:
-        if logprobs.reference is None:
-            raise ValueError("kl_coef needs the reference's logprobs")
         metrics["kl"] = kl_estimate(
-            new if logprobs.untruncated is None else logprobs.untruncated,
-            jax.lax.stop_gradient(logprobs.reference),
-            jnp.exp(_bounded(new - old)),
+            whole,
+            _needed(reference, "kl_coef needs the reference's logprobs"),
+            jnp.exp(bounded(new - old)),
             estimator=objective.kl_estimator,
         )
         loss += objective.kl_coef * metrics["kl"]
@@ -213,7 +229,10 @@ def policy_loss(
         denominator=objective.denominator,
         constant_length=objective.constant_length,
     )
-    return total, {
-        name: aggregate(values.astype(jnp.float32), sequences, totals, denominator="token")
-        for name, values in metrics.items()
-    }
+    per_token = functools.partial(
+        aggregate, sequences=sequences, totals=totals, denominator="token"
+    )
+    if objective.entropy_coef:
+        entropy = _needed(logprobs.entropy, "entropy_coef needs the entropy")
+        total -= objective.entropy_coef * per_token(entropy)
+    return total, {name: per_token(x.astype(jnp.float32)) for name, x in metrics.items()}

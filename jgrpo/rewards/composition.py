@@ -9,9 +9,9 @@ from jgrpo.rewards.scores import Failure, Logged, Score
 
 
 class Term(NamedTuple):
-    """The scores that one verifier or reward function gave a group."""
+    """The scores that one verifier, reward function or length penalty gave a group."""
 
-    kind: Literal["verifier", "function"]
+    kind: Literal["verifier", "function", "penalty"]
     name: str
     weight: float
     best: float  # The score that counts as solved.
@@ -32,11 +32,17 @@ def reward(
     """Returns the reward of response `index`: NaN if any term failed, or if all skipped it."""
     if config.non_stop_penalty is not None and not has_stopped:
         return config.non_stop_penalty
-    scored = [(term.weight, term.scores[index]) for term in terms if term.scores[index] is not None]
-    values = [weight * score for weight, score in scored if isinstance(score, float | int)]
-    if any(isinstance(score, Failure) for _, score in scored) or (terms and not scored):
+    scores = [term.scores[index] for term in terms if term.kind != "penalty"]
+    if any(isinstance(score, Failure) for score in scores) or set(scores) == {None}:
         return math.nan
-    total = math.fsum(values)
+    total = math.fsum(t.weight * x for t in terms if isinstance(x := t.scores[index], float | int))
     if config.format == "gate" and not has_format:
         return min(total, 0.0)  # A bad format forfeits a reward, but not a penalty.
     return total + config.format_weight * (config.format == "add" and has_format)
+
+
+def overlong_term(config: RewardConfig, lengths: Sequence[int], limit: int) -> Term:
+    """DAPO's soft penalty, which falls from 0 to -1 over the last tokens before the `limit`."""
+    room = [(limit - length) / config.overlong_buffer for length in lengths]
+    scores = [min(max(share, 0.0), 1.0) - 1 for share in room]
+    return Term("penalty", "overlong", config.overlong_penalty, 0.0, scores)

@@ -1,33 +1,23 @@
-"""Computing a group's advantages, and deciding whether the group is worth training on."""
+"""Computing groups' advantages, and deciding whether each group is worth training on."""
 
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-import jax
 import numpy as np
 
-from jgrpo.algorithms.methods import Advantages
+from jgrpo.algorithms.estimator import Estimator, Scores, are_equal
 from jgrpo.batching.packing import Sample
-from jgrpo.config.sections.update import LossConfig
+from jgrpo.config.functions import free_name
 from jgrpo.data.iterator import Draw
 from jgrpo.engines.protocol import Response
-from jgrpo.ops.advantages import group_advantages
 from jgrpo.rollout.scored import ScoredGroup
+from jgrpo.system import hosts
 
 # Why a group is dropped: its rewards all equal 0, the maximum or some other value; or nothing is
 # left to learn once its truncated responses are masked.
 FilterReason = Literal["zero", "solved", "other", "truncated"]
 Outcome = Literal["trained", FilterReason, "failed"]
-
-_advantages = jax.jit(group_advantages, static_argnames=("kind", "eps"))
-
-
-def advantages_of(rewards: Sequence[float], kind: Advantages, eps: float) -> list[float]:
-    values = np.array(rewards, np.float32)
-    if len(values) == 1:  # REINFORCE: there is no group to take a baseline from.
-        return np.nan_to_num(values).tolist()
-    return _advantages(values, kind=kind, eps=eps).tolist()
 
 
 class Verdict(NamedTuple):
@@ -41,25 +31,45 @@ class Verdict(NamedTuple):
 
 
 class Filter(NamedTuple):
-    advantages: Advantages
+    estimator: Estimator
     drop_equal_rewards: bool
     mask_truncated: bool
     mask_tools: bool = True
-    eps: float = LossConfig.advantage_eps
+    format_weight: float = 0.0  # What the format adds to a reward.
 
-    def judge(self, draw: Draw, scored: ScoredGroup) -> Verdict:
+    def advantages(self, batch: Sequence[ScoredGroup], step: int) -> list[list[float]]:
+        """Only the leader runs the estimator, so the hosts agree even if it is random."""
+        return hosts.from_leader(
+            lambda: self.estimator.advantages([self._scores(group) for group in batch], step)
+        )
+
+    def _scores(self, group: ScoredGroup) -> Scores:
+        parts = [(term.name, term.weight, term.scores) for term in group.terms]
+        if self.format_weight and group.formats:
+            parts.append(("format", self.format_weight, group.formats))
+        by_name: dict[str, list[float]] = {}
+        weights = {}
+        for name, weight, scores in parts:
+            name = free_name(name, by_name)  # A row may name one verifier twice.
+            by_name[name] = [x if isinstance(x, float | int) else math.nan for x in scores]
+            weights[name] = weight
+        lengths = [len(response.tokens) for response in group.responses]
+        truncated = [response.finish_reason == "length" for response in group.responses]
+        return Scores(group.rewards, lengths, truncated, by_name, weights)
+
+    def judge(self, draw: Draw, scored: ScoredGroup, advantages: Sequence[float]) -> Verdict:
         """Returns a group's verdict. The baseline includes masked responses, not unscored ones."""
-        rewards = scored.rewards
-        advantages = advantages_of(rewards, self.advantages, self.eps)
         samples = [
             self._sample(response, advantage)
             for response, reward, advantage in zip(
-                scored.responses, rewards, advantages, strict=True
+                scored.responses, scored.rewards, advantages, strict=True
             )
             if not math.isnan(reward) and response.tokens
             if not (self.mask_truncated and response.finish_reason == "length")
         ]
         outcome = self.outcome(scored, advantages, samples)
+        if samples and not (any(advantages) or are_equal(scored.rewards)):
+            outcome = "trained"  # The estimator chose zeros, and the loss may have other terms.
         return Verdict(draw, scored, advantages, outcome, samples if outcome == "trained" else [])
 
     def _sample(self, response: Response, advantage: float) -> Sample:

@@ -63,6 +63,7 @@ class Scorer:
         verifiers: Sequence[str],
         *,
         stop: Sequence[str] = (),
+        max_new_tokens: int = 0,
         is_training: bool = False,
         schedule: Schedule = Schedule(),
         cut_tokens: Mapping[int, str] | None = None,
@@ -71,7 +72,7 @@ class Scorer:
         self._is_training, self._schedule = is_training, schedule
         self._cut_tokens = dict(cut_tokens or {})  # Only those not yet warned about.
         self._config, self._functions = config.reward, config.reward.functions
-        self._stop = stop
+        self._stop, self._max_new_tokens = stop, max_new_tokens
         self._names = sorted(table.names_in(verifiers))
         self.name = ", ".join([*verifiers, *map(str, self._functions)]) or "its format and ending"
         self._services = Services(config)
@@ -208,6 +209,9 @@ class Scorer:
     ) -> ScoredGroup:
         config = self._config
         formats = [has_r1_format(response.answer) for response in responses]
+        if config.overlong_buffer and self._is_training:
+            lengths = [len(response.tokens) for response in responses]
+            terms = [*terms, composition.overlong_term(config, lengths, self._max_new_tokens)]
         rewards = [
             composition.reward(
                 config, terms, i, has_format=formats[i], has_stopped=r.finish_reason == "stop"

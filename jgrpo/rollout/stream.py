@@ -91,8 +91,12 @@ class Stream(BatchSource[Rollouts]):
         excluded = 0
         while (wanted := self._wanted(verdicts)) and not self.is_exhausted:
             self._draw(wanted + self._config.async_steps * self._size)
-            for entry, scored in self._collector.take(wanted):
-                verdicts.append(verdict := self._filter.judge(entry.draw, scored))
+            taken = self._collector.take(wanted)
+            batch = [verdict.scored for verdict in verdicts] + [scored for _, scored in taken]
+            advantages = self._filter.advantages(batch, version + 1)
+            verdicts = list(map(self._revised, verdicts, advantages))
+            for (entry, scored), values in zip(taken, advantages[len(verdicts) :], strict=True):
+                verdicts.append(verdict := self._filter.judge(entry.draw, scored, values))
                 self._buffer.retire(entry, _STATUSES.get(verdict.outcome, Status.FILTERED))
                 excluded += self._exclude_if_solved(verdict)
                 self._curriculum.see(entry.draw, scored)
@@ -101,6 +105,11 @@ class Stream(BatchSource[Rollouts]):
         metrics = step_metrics(verdicts, self._collector, version=version, size=self._size)
         metrics |= {"groups/excluded": excluded} | self._curriculum.metrics
         return Rollouts(verdicts, metrics)
+
+    def _revised(self, verdict: Verdict, advantages: Sequence[float]) -> Verdict:
+        """Updates advantages after a refill changed the batch's statistics. Outcomes are final."""
+        revised = self._filter.judge(verdict.draw, verdict.scored, advantages)
+        return revised if revised.outcome == verdict.outcome else verdict
 
     def _wanted(self, verdicts: Sequence[Verdict]) -> int:
         """Returns how many more groups this step needs."""

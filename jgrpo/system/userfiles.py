@@ -32,11 +32,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def describe(error: BaseException, path: Path) -> str:
-    """Formats an exception with the last line number of the user's file in its traceback."""
+def describe(error: BaseException, path: Path, line: int | None = None) -> str:
+    """Formats an exception with the last line of the user's file in its traceback, or `line`."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if Path(frame.filename).resolve() == path.resolve()]
-    where = f"{path}, line {lines[-1]}" if lines else path
+    line = lines[-1] if lines else line
+    where = f"{path}, line {line}" if line else path
     kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
     return f"{where}: {kind}{error}"
 

@@ -91,6 +91,7 @@ def rehearsed_scorer(
         list(problems.columns),
         problems.verifiers,
         stop=config.rollout.stop,
+        max_new_tokens=config.rollout.max_new_tokens,
         schedule=setup.schedule,
         cut_tokens=setup.tokenizer.cut_tokens,
         **options,

@@ -1,5 +1,6 @@
 """A run's length, in steps or in epochs, and the steps at which periodic work is due."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -45,16 +46,18 @@ def check_length(config: Config, last: int, done: int) -> None:
         raise InputError(f"optimizer.warmup_steps exceeds the run's {last} steps")
 
 
-class Cadence(NamedTuple):
+@dataclasses.dataclass
+class Cadence:
     """Which step is the last, and after which steps the loop syncs, evaluates and saves."""
 
     config: Config
     epoch: Epoch
     source: BatchSource
     has_evaluation: bool
+    is_stopped: bool = False  # A callback has made the current step the last.
 
     def last_step(self, done: int) -> int:
-        if done and self.source.is_exhausted:
+        if self.is_stopped or (done and self.source.is_exhausted):
             return done
         return last_step(self.config, self.epoch, done, self.source.position)
 

@@ -12,6 +12,7 @@ from jgrpo.config.recorded import settings_of
 from jgrpo.config.schema import Config
 from jgrpo.data.readers.files import file_hash
 from jgrpo.models.hf.hub import lasting_name
+from jgrpo.ops.checksums import json_checksum
 from jgrpo.system import hosts
 from jgrpo.system.userfiles import split_function
 from jgrpo.training.setup.grpo import RunSetup
@@ -19,12 +20,15 @@ from jgrpo.training.setup.grpo import RunSetup
 
 def identity_of(config: Config, setup: RunSetup, workdir: Path) -> dict[str, Any]:
     """Describes the run for its checkpoints. The caller adds `Pretrained.checksums`."""
+    structure = setup.algorithm.optimizer.structure(setup.trained_shapes)
     return {
         "config": settings_of(config),
         "prompts_sha256": setup.prompts_sha256,
         "model": lasting_name(config.model.name),
         "answers_sha256": setup.answers_sha256,
         "reward_sha256": _reward_hashes(config),
+        "code_sha256": setup.algorithm.code_sha256 or None,
+        "optimizer_state": structure and json_checksum(structure),
         "workdir": str(workdir.resolve()),
         "lora": setup.lora and dataclasses.asdict(setup.lora),
         "architecture": json.loads(json.dumps(dataclasses.asdict(setup.model.architecture))),
@@ -46,7 +50,7 @@ def _reward_hashes(config: Config) -> list[str]:
 def check_hosts_agree(config: Config, setup: RunSetup) -> None:
     """Raises if the processes differ in settings, model or data, since they would then diverge."""
     model = setup.model
-    facts = {
+    facts: dict[str, Any] = {
         "JAX's version": jax.__version__,
         "the model's config": (model.architecture, setup.tokenizer.eos_ids),
         "what their devices support": (str(model.dtype), model.kernel),
@@ -54,4 +58,6 @@ def check_hosts_agree(config: Config, setup: RunSetup) -> None:
         "the prompts": (setup.prompts_sha256, setup.held_out.sha256),
         "the answers": setup.answers_sha256,
     }
+    for key in ("loss.kind", "optimizer.kind"):  # Each host compiles these from its own copy.
+        facts[f"the code of {key}"] = setup.algorithm.code_sha256.get(key)
     hosts.check_equal(flatten(settings_of(config) | {"hosts": None}) | facts)

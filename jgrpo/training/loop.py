@@ -36,6 +36,7 @@ def train_steps(
                 state, metrics = learner.learn(at.state, batch, step, rate)
                 metrics |= {"learning_rate": rate, "time/step": time.perf_counter() - started}
                 at = Boundary(step, state, source.get_state(), metrics)
+                recorder.call_back(at, batch)  # The user's callbacks may make this step the last.
                 heap.trim_if_grown()
 
                 # update -> weights -> rollouts. If this fails, the step is still saved.

@@ -16,6 +16,7 @@ from jgrpo.system import RunError, hosts, log
 from jgrpo.training import console
 from jgrpo.training.builder import Learner
 from jgrpo.training.cadence import Cadence
+from jgrpo.training.callbacks import STOPPED, Callbacks
 from jgrpo.workdir.checkpoints import Checkpoints
 from jgrpo.workdir.history import SettingsLog
 from jgrpo.workdir.records import MetricsLog
@@ -37,6 +38,7 @@ class Recorder:
     cadence: Cadence
     learner: Learner
     evaluation: Evaluation | None
+    callbacks: Callbacks
     checkpoints: Checkpoints
     identity: dict[str, Any]  # Goes into every checkpoint.
     metrics: MetricsLog
@@ -50,14 +52,21 @@ class Recorder:
 
     def begin(self, at: Boundary) -> None:
         """Evaluates and logs step 0, or a resumed step, if metrics.jsonl has no line for it yet."""
-        if self.metrics.last_step < at.step:
-            self._evaluate_and_log(at.step, at.metrics)
+        if self.metrics.last_step < at.step and (line := self._evaluated(at.step, at.metrics)):
+            self.metrics.write(at.step, line)
+
+    def call_back(self, at: Boundary, batch: object) -> None:
+        """Runs the callbacks on a step. What they log joins its metrics, and so its checkpoint."""
+        at.metrics.update(self._obey(self.callbacks.after_step(at.step, at.metrics, batch)))
 
     def finish_step(self, at: Boundary) -> None:
         summary, seconds = self.learner.summary(at.metrics), at.metrics["time/step"]
         self.bar.step(at.step, self.cadence.last_step(at.step), summary, seconds)
         saves = self.cadence.saves(at.step, at.metrics.get("updates/skipped", 0))
-        self._evaluate_and_log(at.step, at.metrics | (self._save(at) if saves else {}))
+        line = self._evaluated(at.step, at.metrics | (self._save(at) if saves else {}))
+        if self.cadence.is_stopped and not saves:  # Only the evaluation made this step the last.
+            line |= self._save(at)
+        self.metrics.write(at.step, line)
 
     def save_after_stop(self, at: Boundary, cause: BaseException) -> None:
         """Saves `at`, unless training diverged or an unfinished update has donated its arrays."""
@@ -91,10 +100,15 @@ class Recorder:
             self.settings.catch_up()
         return {"time/checkpoint": time.perf_counter() - started}
 
-    def _evaluate_and_log(self, step: int, metrics: Metrics) -> None:
-        if self.evaluation and self.cadence.evaluates(step):
-            results, groups = self.evaluation.run(step)
-            console.show_evaluation(step, results, groups, self.cadence.config.console.samples)
-            metrics = metrics | results
-        if metrics:
-            self.metrics.write(step, metrics)
+    def _evaluated(self, step: int, metrics: Metrics) -> Metrics:
+        """Returns `metrics` with those of an evaluation and its callbacks, if one is due."""
+        if not (self.evaluation and self.cadence.evaluates(step)):
+            return metrics
+        results, groups = self.evaluation.run(step)
+        console.show_evaluation(step, results, groups, self.cadence.config.console.samples)
+        metrics = metrics | results
+        return metrics | self._obey(self.callbacks.after_evaluation(step, metrics, groups))
+
+    def _obey(self, logged: Metrics) -> Metrics:
+        self.cadence.is_stopped |= STOPPED in logged
+        return logged

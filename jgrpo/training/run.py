@@ -15,6 +15,7 @@ from jgrpo.system import RunError, hosts, interrupts, log, runtime
 from jgrpo.system.errors import require_extra
 from jgrpo.training.builder import Builder, Setup
 from jgrpo.training.cadence import Cadence, check_length, last_step
+from jgrpo.training.callbacks import STOPPED, Callbacks
 from jgrpo.training.console import ProgressBar
 from jgrpo.training.identity import check_hosts_agree, identity_of
 from jgrpo.training.loop import train_steps
@@ -28,7 +29,7 @@ from jgrpo.workdir.history import History, SettingsLog, check_for_updates
 from jgrpo.workdir.lines import Watcher, read_metrics
 from jgrpo.workdir.ownership import claim, open_checkpoints
 from jgrpo.workdir.records import MetricsLog
-from jgrpo.workdir.resume import check_resume, report_changes, training_changes
+from jgrpo.workdir.resume import check_resume, report_changes, stop_holds, training_changes
 
 
 def run_to_end(
@@ -56,15 +57,21 @@ class _Run:
         )
         self.config = replace_keys(config, {"checkpoint.dir": ""}) if is_branch else config
         self.setup, self.workdir, self.resources = builder.setup, workdir, resources
+        self.cadence = Cadence(self.config, self.setup.epoch, self.source, bool(self.evaluation))
         self._holder = config.checkpoint.dir or str(workdir.resolve())
 
     def complete(self) -> Snapshot:
         config, setup, workdir = self.config, self.setup, self.workdir
-        pretrained = Pretrained(config, setup)
+        pretrained = Pretrained(config, setup, needs_reference=setup.algorithm.needs_reference)
         identity = identity_of(config, setup, workdir) | pretrained.checksums
         start, saved = self._resume(identity) or self._start(pretrained, identity)
         settings = self._record_start(start, saved, identity)
         end = self._train(start, pretrained, identity, settings)
+        if self.cadence.is_stopped:
+            log.info(
+                "a callback stopped the run after step %d; to go on, change callbacks or num_steps",
+                end.step,
+            )
         if shortage := self.source.shortage():
             log.info("%s", shortage)
         if end.step == start.step:  # Nothing new was trained, so keep the checkpoint's fields.
@@ -98,11 +105,12 @@ class _Run:
         self, start: Boundary, pretrained: Pretrained, identity: Progress, settings: SettingsLog
     ) -> Boundary:
         engine, learner = self.builder.engine, self.builder.learner(pretrained, start.step)
-        cadence = Cadence(self.config, self.setup.epoch, self.source, bool(self.evaluation))
+        cadence = self.cadence
         recorder = Recorder(
             cadence=cadence,
             learner=learner,
             evaluation=self.evaluation,
+            callbacks=Callbacks(self.setup.algorithm.callbacks),
             checkpoints=self.checkpoints,
             identity=identity | {"history": dataclasses.asdict(settings.history)},
             metrics=self._metrics(start.step),
@@ -133,7 +141,8 @@ class _Run:
 
     def _resume(self, identity: Progress) -> tuple[Boundary, Progress] | None:
         check = functools.partial(check_resume, current=identity, holder=self._holder)
-        shapes = state_shapes(self.setup.trained_shapes, self.setup.model.layout)
+        setup = self.setup
+        shapes = state_shapes(setup.algorithm.optimizer, setup.trained_shapes, setup.model.layout)
         if not (newest := self.origin.restore_newest(shapes, check)):
             return None
         step, state, saved = newest
@@ -142,19 +151,30 @@ class _Run:
             self.source.forget_responses()
         self._check_length(step)
         log.info("resuming after step %d", step)
+        self.cadence.is_stopped = stop_holds(saved, identity) and self._was_stopped(step, saved)
         if self._is_finished(step):
-            log.info("that was its last: for more, raise num_steps or choose a new workdir")
+            if not self.cadence.is_stopped:
+                log.info("that was its last: for more, raise num_steps or choose a new workdir")
             if unused := sorted(training_changes(saved, identity["config"])):
                 log.warning("no step is left to train, so %s changed nothing", ", ".join(unused))
         return Boundary(step, state, self.source.get_state(), saved.get("metrics", {})), saved
 
+    def _was_stopped(self, step: int, saved: Progress) -> bool:
+        """Looks in the step's line too, since an evaluation's callbacks run after the save."""
+        if not self.setup.algorithm.callbacks:
+            return False
+        lines = (line for line in read_metrics(self.workdir) if line["step"] == step)
+        return STOPPED in hosts.from_leader(lambda: next(lines, saved.get("metrics", {})))
+
     def _start(self, pretrained: Pretrained, identity: Progress) -> tuple[Boundary, Progress]:
         self._check_length(0)
-        state = init_state(pretrained.trained(), self.setup.model.layout)
+        optimizer, layout = self.setup.algorithm.optimizer, self.setup.model.layout
+        state = init_state(optimizer, pretrained.trained(), layout)
         return Boundary(0, state, self.source.get_state(), {}), identity
 
     def _is_finished(self, done: int) -> bool:
-        return done >= last_step(self.config, self.setup.epoch, done, self.source.position)
+        last = last_step(self.config, self.setup.epoch, done, self.source.position)
+        return self.cadence.is_stopped or done >= last
 
     def _check_length(self, done: int) -> None:
         # Counts the prompts drawn, not just those used: prompts in flight must fit in the run too.

@@ -21,8 +21,9 @@ _LOCATION_KEYS = "checkpoint.dir", "vllm.urls"
 
 
 def _recorded(progress: Progress) -> dict[str, Any]:
-    """Returns the settings and the hashes of answers and reward code: a resume may change both."""
-    hashes = {name: progress.get(name) for name in ("answers_sha256", "reward_sha256")}
+    """Returns the settings and the hashes of answers and user code: a resume may change both."""
+    names = "answers_sha256", "reward_sha256", "code_sha256"
+    hashes = {name: progress.get(name) for name in names}
     return settings_in(progress) | hashes
 
 

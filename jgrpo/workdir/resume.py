@@ -16,7 +16,7 @@ _PORTABLE = (
     *("trainer.pack_length", "trainer.microbatch_size", "trainer.logit_chunk", "trainer.remat"),
     *("reward.workers", "reward.timeout", "atropos.", "code.url", "judge.url"),
     *("checkpoint.dir", "checkpoint.every", "checkpoint.take_over"),
-    *("traces.", "tensorboard.", "wandb.", "console.", "export.", "profile."),
+    *("traces.", "tensorboard.", "wandb.", "console.", "export.", "profile.", "callbacks"),
 )
 
 # Changing one of these keys invalidates the responses that a checkpoint holds in its buffer.
@@ -47,6 +47,18 @@ def training_changes(saved: Progress, settings: Settings) -> dict[str, str]:
     return {key: text for key, text in changes.items() if not key.startswith(_PORTABLE)}
 
 
+def changed_code(saved: Progress, current: Progress) -> list[str]:
+    """Returns the keys that name a user's function, then and now, whose code has changed."""
+    before, after = (progress.get("code_sha256") or {} for progress in (saved, current))
+    return [key for key, hashes in after.items() if before.get(key, hashes) != hashes]
+
+
+def stop_holds(saved: Progress, current: Progress) -> bool:
+    """Whether a run that a callback stopped stays stopped: its callbacks and length are as then."""
+    changes = {*changed_settings(saved, current["config"]), *changed_code(saved, current)}
+    return not changes & {"callbacks", "num_steps", "num_epochs"}
+
+
 def check_resume(saved: Progress, current: Progress, holder: str) -> None:
     """Raises if `saved` is from a different run. The message names `holder` as its folder."""
     changes = changed_settings(saved, current["config"])
@@ -64,6 +76,9 @@ def check_resume(saved: Progress, current: Progress, holder: str) -> None:
     elif differ("reference", saved, current):
         key = "lora.adapter" if current["lora"] else "model.name"
         refused += [f"the weights of {key}, which are the KL term's reference, differ"]
+    elif saved.get("optimizer_state") != current["optimizer_state"]:
+        refused += ["the arrays that its optimizer keeps differ"]
+        refused += [change for path, change in changes.items() if path == "optimizer.kind"]
     model = _differences(saved.get("architecture", {}), current["architecture"])
     refused += [f"the model's {change}" for change in model.values()]
     if saved["prompts_sha256"] != current["prompts_sha256"]:
@@ -87,6 +102,8 @@ def report_changes(saved: Progress, current: Progress) -> bool:
         log.warning("the training prompts are those of the checkpoint, but their answers are not")
     if saved.get("reward_sha256", current["reward_sha256"]) != current["reward_sha256"]:
         log.warning("the code of reward.function has changed since the checkpoint")
+    for key in changed_code(saved, current):
+        log.warning("the code of %s has changed since the checkpoint", key)
     if saved.get("workdir", current["workdir"]) != current["workdir"]:
         log.warning("this continues from a checkpoint that the run in %s wrote", saved["workdir"])
     return any(key in changes for key in _SAMPLING_KEYS)

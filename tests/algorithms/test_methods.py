@@ -1,19 +1,16 @@
 """What must hold for every entry of the table. A new method is tested by being listed there."""
 
-import subprocess
-import sys
-
 import jax
 import numpy as np
 import pytest
 
-from jgrpo.algorithms.methods import METHODS, Method
+from jgrpo.algorithms.methods import METHODS
 from jgrpo.config.flags import parse_flags
 from jgrpo.config.idle import idle_settings
 from jgrpo.config.keys import replace_keys
 from jgrpo.config.schema import make_config
 from jgrpo.config.sections.update import LossConfig
-from jgrpo.learner.update import objective_of
+from jgrpo.learner.objective import objective_of
 from jgrpo.ops.losses import Logprobs, Totals, policy_loss
 
 each_method = pytest.mark.parametrize("kind", METHODS)
@@ -82,21 +79,3 @@ def test_a_clip_bound_has_an_effect_or_a_warning(kind, bound):
 def test_its_twin_has_the_same_gradient_on_policy(kind):
     kinds = kind, METHODS[kind].on_policy_twin
     np.testing.assert_allclose(*(loss_and_gradient(own, OLD, OLD)[1] for own in kinds), atol=1e-6)
-
-
-def test_an_entry_may_bring_its_own_loss_and_metrics(monkeypatch):
-    def centred(logprobs, advantages, sequence_mean, **_):
-        return -advantages * sequence_mean(logprobs), {"kl": logprobs > np.log(0.35)}
-
-    monkeypatch.setitem(METHODS, "mine", Method("a test's", centred))
-    objective = objective_of(LossConfig(kind="mine"), max_new_tokens=10)
-    inputs = Logprobs(OLD), ADVANTAGES, SEQUENCES, Totals(4.0, 3.0)
-    loss, metrics = policy_loss(*inputs, objective=objective)
-    assert loss == pytest.approx((-np.log(0.4 * 0.2) + 2 * np.log(0.5) + np.log(0.3)) / 4)
-    assert metrics == {"loss/kl": 2 / 4}  # A metric of its own never takes the place of a built-in.
-
-
-def test_the_table_loads_no_jax():
-    code = "import sys, jgrpo.algorithms.methods; sys.exit('jax' in sys.modules)"
-    status = subprocess.run([sys.executable, "-c", code]).returncode
-    assert not status, "import JAX inside the loss, and not at the top of methods.py"

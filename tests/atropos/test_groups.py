@@ -41,18 +41,19 @@ def test_logprobs_that_are_absent_or_placeholders_are_unknown(logprobs):
     [([3, 1], [1, -1]), ([0.7] * 7, [0] * 7), ([0.4], [0.4]), ([0, 0, 3], [-0.707, -0.707, 1.414])],
 )
 def test_advantages_are_normalised_within_a_group(scores, expected):
-    own = read(responses=[(7,)] * len(scores), scores=scores)
-    assert [trajectory.advantage for trajectory in own] == pytest.approx(expected, abs=1e-3)
+    data = {"batch": [group(responses=[(7,)] * len(scores), scores=scores)]}
+    (advantages,) = pad_data_to_good_offset(data, len(scores)).advantages
+    assert advantages[:, 0].tolist() == pytest.approx(expected, abs=1e-3)
 
 
 def test_supplied_advantages_replace_the_scores_and_an_override_zeroes_either():
     supplied = [[0.5, 0.25], [9, 9, 9, -1, -2]]
     first, second = read(responses=TWO_TURNS, advantages=supplied)
-    assert first.advantage.tolist() == [0, 0, 0, 0.5, 0, 0, 0.25]
-    assert second.advantage.tolist() == [0, 0, 0, -1, -2]
+    assert first.advantage(7).tolist() == [0, 0, 0, 0.5, 0, 0, 0.25]
+    assert second.advantage(7).tolist() == [0, 0, 0, -1, -2]
     zeroed = [{"set_advantage_to_zero": True}, {}]
-    assert read(responses=TWO_TURNS, advantages=supplied, overrides=zeroed)[0].advantage == 0
-    assert [own.advantage for own in read(overrides=zeroed)] == pytest.approx([0, -1])
+    assert read(responses=TWO_TURNS, advantages=supplied, overrides=zeroed)[0].advantage(7) == 0
+    assert [own.advantage(7) for own in read(overrides=zeroed)] == [0, 7]
 
 
 def test_the_temperatures_order_of_priority():

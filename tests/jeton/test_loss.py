@@ -17,7 +17,7 @@ from jgrpo.jeton.learner import Learner
 from jgrpo.jeton.loss import Distillation
 from jgrpo.jeton.packing import Packer
 from jgrpo.jeton.stream import Batch
-from jgrpo.learner.optimizer import init_state
+from jgrpo.learner.optimizer import Optimizer, init_state
 from jgrpo.models import decoder
 from tests import tiny
 
@@ -99,9 +99,10 @@ def test_loss_and_gradient(
     model, params = tiny.load(tiny_folder, mesh)
     config = JetonConfig(mode=mode, alignment_weight=0.7, distance=distance, normalize=normalize)
     settings = Distillation(model.clone(remat=normalize), 8, layers, config)
-    learner = Learner(settings, OptimizerConfig(b1=0.0, max_grad_norm=0.0), packer, {})
+    optimizer = Optimizer.of(OptimizerConfig(b1=0.0, max_grad_norm=0.0))
+    learner = Learner(settings, optimizer, packer, {})
     batch = Batch(examples, collections.Counter())
-    state, metrics = learner.learn(init_state(params, model.layout), batch, 1, 0.0)
+    state, metrics = learner.learn(init_state(optimizer, params, model.layout), batch, 1, 0.0)
     assert [metrics[name] for name in ("loss", "loss/alignment", "grad_norm")] == pytest.approx(
         [float(x) for x in (loss, alignment, optax.tree.norm(gradient))], rel=1e-5
     )

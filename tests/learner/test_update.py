@@ -8,11 +8,13 @@ from jgrpo.batching.packing import Group, Sample
 from jgrpo.config.sections.update import OptimizerConfig, TrainerConfig
 from jgrpo.learner import update as update_module
 from jgrpo.learner.gradient import PolicyModel
-from jgrpo.learner.optimizer import apply_gradient, init_state, learning_rate
+from jgrpo.learner.optimizer import Optimizer, apply_gradient, init_state, learning_rate
 from jgrpo.models.layout import Layout
 from jgrpo.ops.losses import Objective
 from jgrpo.ops.sampling import Distribution
 from tests import tiny
+
+ADAMW = Optimizer.of(OptimizerConfig())
 
 
 def groups(advantage=1.0):
@@ -28,12 +30,12 @@ def update(tiny_model):
         updater = update_module.Updater(
             PolicyModel(model, Distribution(top_p=top_p)),
             Objective(kl_coef=kl_coef),
-            OptimizerConfig(),
+            ADAMW,
             TrainerConfig(**settings),
             pack_length=32,
             reference=reference,
         )
-        state = init_state(jax.tree.map(jnp.copy, params), Layout())
+        state = init_state(ADAMW, jax.tree.map(jnp.copy, params), Layout())
         return updater.update(state, groups, 1e-2, np.random.default_rng(0))
 
     return run
@@ -62,7 +64,7 @@ def test_the_kl_to_an_equal_reference_is_zero_under_top_p_too(update, tiny_model
 @pytest.mark.parametrize(("batch", "skipped"), [(groups(np.inf), 1), (groups(1e30), 1), ([], 0)])
 def test_a_non_finite_or_empty_update_changes_nothing(update, tiny_model, caplog, batch, skipped):
     state, metrics = update(batch)
-    tiny.assert_trees_close(state, init_state(tiny_model[1], Layout()), atol=0)
+    tiny.assert_trees_close(state, init_state(ADAMW, tiny_model[1], Layout()), atol=0)
     assert (metrics["updates/applied"], metrics["updates/skipped"]) == (0, skipped)
     assert caplog.text.count("skipped an update") == skipped
 
@@ -88,11 +90,14 @@ def test_it_is_adamw_with_clipping(max_grad_norm):
         optax.clip_by_global_norm(max_grad_norm) if max_grad_norm else optax.identity(),
         optax.adamw(0.1, **settings, mask={"matrix": True, "scale": False}),
     )
-    state, theirs = init_state(jax.tree.map(jnp.copy, params), Layout()), reference.init(params)
+    state, theirs = (
+        init_state(ADAMW, jax.tree.map(jnp.copy, params), Layout()),
+        reference.init(params),
+    )
     for seed in range(3):
         gradient = tiny.perturbed(params, 1.0, seed)
         config = OptimizerConfig(max_grad_norm=max_grad_norm, **settings)
-        state = apply_gradient(config, state, gradient, 0.1)
+        state = apply_gradient(Optimizer.of(config), Layout(), state, gradient, 0.1)
         updates, theirs = reference.update(gradient, theirs, params)
         params = optax.apply_updates(params, updates)
     tiny.assert_trees_close(state.params, params, atol=1e-6)

@@ -95,7 +95,7 @@ def test_a_changed_base_is_noticed(train, tiny_model, base, tmp_path, capsys):
 def test_the_reference_shares_the_frozen_bfloat16_base(flags, base, tmp_path, caplog):
     def pretrained(*settings):
         config, _ = parse_flags(flags(tmp_path, *SETTINGS, *settings))
-        return Pretrained(config, make_setup(config, jax.devices()))
+        return Pretrained(config, make_setup(config, jax.devices()), needs_reference=True)
 
     own = pretrained(f"model.name={base}", "model.dtype=bfloat16")
     assert jax.tree.all(jax.tree.map(lambda a, b: a is b, own.frozen, own.reference))

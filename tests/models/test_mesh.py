@@ -17,7 +17,7 @@ from jgrpo.engines.native.engine import NativeEngine
 from jgrpo.engines.protocol import Request, Response
 from jgrpo.engines.sampling import Sampling
 from jgrpo.learner.gradient import PolicyModel, accumulator
-from jgrpo.learner.optimizer import apply_gradient, init_state
+from jgrpo.learner.optimizer import Optimizer, apply_gradient, init_state
 from jgrpo.models.architecture import read_architecture
 from jgrpo.models.devices import make_mesh
 from jgrpo.models.hf.tokenizer import Tokenizer
@@ -121,8 +121,9 @@ def test_each_device_holds_its_part_and_an_update_reuses_it(tiny_folder, tiny_mo
     expected = sum(x.nbytes // (parts if x.ndim == 2 else 1) for x in leaves)
     model, params = tiny.load(tiny_folder, mesh)
     _, gradient = loss_and_gradient(tiny_folder, mesh, Kernel())
-    before = init_state(params, model.layout)
-    state = apply_gradient(OptimizerConfig(), before, gradient, 0.1)
+    adamw = Optimizer.of(OptimizerConfig())
+    before = init_state(adamw, params, model.layout)
+    state = apply_gradient(adamw, model.layout, before, gradient, 0.1)
     for tree in (gradient, state.params, state.moments.mu, state.moments.nu):
         assert bytes_on_a_device(tree) == expected
     assert all(x.is_deleted() for x in jax.tree.leaves(before))

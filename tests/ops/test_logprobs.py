@@ -15,10 +15,13 @@ from tests.tiny import assert_trees_close, sorted_support
     [Distribution(), Distribution(temperature=0.7, top_p=0.8), Distribution(top_k=3, top_p=0.9)],
 )
 @pytest.mark.parametrize("chunk_size", [3, 64])
-def test_values_and_gradients_equal_those_of_dense_logits(call, distribution, chunk_size):
+@pytest.mark.parametrize(
+    "used", [slice(2), slice(3), slice(2, 3)], ids=["logprobs", "all", "entropy"]
+)
+def test_values_and_gradients_equal_those_of_dense_logits(call, distribution, chunk_size, used):
     rng = np.random.default_rng(0)
     hidden, head = np.float32(rng.normal(size=(2, 11, 6))), np.float32(rng.normal(size=(20, 6)))
-    targets, weights = rng.integers(20, size=(2, 11)), np.float32(rng.normal(size=(2, 2, 11)))
+    targets, weights = rng.integers(20, size=(2, 11)), np.float32(rng.normal(size=(3, 2, 11)))
     mask = np.arange(11) < np.array([[7], [4]])
     is_target = targets[..., None] == np.arange(20)
     support = sorted_support(hidden @ head.T / distribution.temperature, distribution)
@@ -37,7 +40,7 @@ def test_values_and_gradients_equal_those_of_dense_logits(call, distribution, ch
 
     def with_gradients(scores, hidden, head):
         def loss(*inputs):
-            return (jnp.stack(scores(*inputs)[:2]) * weights).sum()
+            return (jnp.stack(scores(*inputs)[used]) * weights[used]).sum()
 
         return scores(hidden, head), jax.grad(loss, (0, 1))(hidden, head)
 

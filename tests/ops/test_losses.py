@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jgrpo.config.sections.update import LossConfig
-from jgrpo.learner.update import objective_of
+from jgrpo.learner.objective import objective_of
 from jgrpo.ops.losses import Logprobs, Objective, Totals, kl_estimate, policy_loss
 
 # Three sequences in two rows. The first has advantage 1 and ratios 1.5 and 1.1. The second has
@@ -143,3 +143,75 @@ def test_the_expected_gradient_of_each_kl_estimator(estimator, gradient):
         return jax.numpy.exp(old) @ kl_estimate(logprobs, log(0.5), ratio, estimator=estimator)
 
     assert jax.grad(expectation)(log(4)) == pytest.approx(gradient, abs=1e-4)
+
+
+def test_sapo_by_hand(call):
+    objective = objective_of(LossConfig(kind="sapo:tau_positive=2,tau_negative=4"), 10)
+    value, gradient, _ = run(call, Logprobs(NEW, OLD), objective)
+    ratios, taus, advantages = np.array([[1.5, 1.1, 0.5, 1.25], [2, 2, 4, 4], [1, 1, -2, -1]])
+    gates, shares = 1 / (1 + np.exp(-taus * (ratios - 1))), np.array([1, 1, 2, 2]) / 6
+    assert value == pytest.approx(-(4 / taus * gates * advantages) @ shares, abs=1e-6)
+    expected = -4 * gates * (1 - gates) * ratios * advantages * shares
+    np.testing.assert_allclose(np.ravel(gradient)[:4], expected, atol=1e-6)
+
+
+def test_rloo_takes_a_response_as_one_action(call):
+    objective = objective_of(LossConfig(kind="rloo", clip_high=0.9), 10)
+    value, gradient, _ = run(call, Logprobs(NEW, OLD), objective)
+    assert value == pytest.approx((-1.65 + 2 * 0.8 + 1.25) / 3, abs=1e-6)
+    np.testing.assert_allclose(np.ravel(gradient)[:4], [-0.55, -0.55, 0, 1.25 / 3], atol=1e-6)
+
+
+def test_the_dual_clip_caps_the_ratio_only_under_a_negative_advantage(call):
+    objective = objective_of(LossConfig(kind="dapo:dual_clip=1.05"), 10)
+    value, gradient, metrics = run(call, Logprobs(NEW, OLD), objective)
+    assert value == pytest.approx((-1.28 - 1.1 + 1.6 + 1.05) / 4, abs=1e-6)
+    np.testing.assert_allclose(np.ravel(gradient)[:4], [0, -1.1 / 4, 0, 0], atol=1e-6)
+    assert metrics["loss/dual_clip_fraction"] == 1 / 4
+
+
+@pytest.mark.parametrize(
+    ("mode", "weights", "masked"),
+    [
+        ("token_truncate", [1.4, 1.1, 0.5, 1.25], None),
+        ("token_mask", [0, 1.1, 0.5, 1.25], 1 / 4),
+        ("sequence_truncate", [1.4, 1.4, 0.5, 1.25], None),
+        ("sequence_mask", [0, 0, 0.5, 1.25], 2 / 4),
+    ],
+)
+def test_each_importance_mode_by_hand(call, mode, weights, masked):
+    objective = objective_of(LossConfig(importance_mode=mode, importance_cap=1.4), 10)
+    _, gradient, metrics = run(call, Logprobs(NEW, sampler=OLD), objective)
+    expected = np.multiply(weights, [-1, -1, 2, 1]) / 4
+    np.testing.assert_allclose(np.ravel(gradient)[:4], expected, atol=1e-6)
+    assert metrics.get("mismatch/masked") == masked
+
+
+def test_a_mode_turns_the_importance_weights_on():
+    assert objective_of(LossConfig(importance_mode="sequence_mask"), 10).importance_cap == 2
+
+
+def test_only_a_negative_response_far_from_its_sampler_is_masked(call):
+    sampler = NEW + np.float32([[0.5, 0.5, 0.5], [0.1, 0, 0]])
+    objective = Objective(denominator="token", off_policy_threshold=0.2)
+    _, gradient, metrics = run(call, Logprobs(NEW, sampler=sampler), objective)
+    np.testing.assert_allclose(np.ravel(gradient)[:4], [-1 / 4, -1 / 4, 0, 1 / 4], atol=1e-6)
+    assert metrics["mismatch/off_policy"] == 1 / 4
+
+
+def test_the_entropy_bonus_is_a_mean_over_tokens_under_any_denominator(call):
+    entropy = np.float32([[1, 2, 3], [6, np.nan, np.nan]])
+    objective = Objective(denominator="constant", constant_length=99, entropy_coef=0.5)
+    assert run(call, Logprobs(NEW, entropy=entropy), objective, 0 * ADVANTAGES)[0] == -1.5
+
+
+def test_a_function_may_reduce_over_responses_and_return_metrics(call):
+    def mine(logprobs, advantages, sequence_mean, sequence_sum, **_):
+        metrics = {"kl": sequence_sum(advantages > 0), "constant": 7}
+        return -advantages * sequence_mean(logprobs) * advantages / advantages, metrics  # 0 / 0.
+
+    objective = Objective(surrogate=mine, denominator="token")
+    value, gradient, metrics = run(call, Logprobs(NEW), objective)
+    assert value == pytest.approx((-log(0.6 * 0.44) + 2 * log(0.2) + log(0.5)) / 4)
+    np.testing.assert_allclose(gradient, -np.nan_to_num(ADVANTAGES) / 4, atol=1e-6)
+    assert metrics == {"loss/kl": 4 / 4, "loss/constant": 7}  # They never replace a built-in's.

@@ -185,3 +185,18 @@ def test_a_verifier_does_not_see_the_stop_string():
         Scorer(config.scoring, [], ["exact_match"], stop=config.rollout.stop)
     ) as scorer:
         assert score(scorer, problem, responses(" Paris\n\nQ:", " Rome\n\nQ:")).rewards == [1, 0]
+
+
+def test_the_soft_length_penalty_acts_only_in_training(scorer_of):
+    source = "def f(completions, **_): return [1, 1, 1, 1, None]"
+    group = [Response([5] * n, [0.0] * n, "stop", "") for n in (2, 6, 7, 10, 10)]
+
+    def scored(is_training):
+        options = {"is_training": is_training, "max_new_tokens": 10}
+        scorer = scorer_of(source, options=options, overlong_buffer=4, overlong_penalty=2.0)
+        return score(scorer, PROBLEM, group)
+
+    trained = scored(True)
+    np.testing.assert_array_equal(trained.rewards, [1, 1, 0.5, -1, np.nan])
+    assert trained.max_score == 1 and term_metrics([trained])["penalty/overlong/mean"] == -0.45
+    np.testing.assert_array_equal(scored(False).rewards, [1, 1, 1, 1, np.nan])

@@ -4,6 +4,7 @@ import collections
 import json
 import math
 import random
+import statistics
 from concurrent.futures import Future
 
 import pytest
@@ -18,6 +19,7 @@ from jgrpo.rollout.filtering import Filter
 from jgrpo.rollout.scored import ScoredGroup
 from jgrpo.rollout.stream import Stream
 from jgrpo.system import InputError, RunError
+from tests.algorithms.test_advantages import estimator_of
 
 
 class Problems(list):
@@ -94,7 +96,7 @@ class Rewards:
 ZERO, SOLVED, OTHER, MIXED, UNSCORED = [0] * 3, [1] * 3, [0.1] * 3, [1, 1, 0], [math.nan] * 3
 
 
-def make(answers, engine, *, size=4, epochs=1, **settings):
+def make(answers, engine, *, size=4, epochs=1, advantages="centered", **settings):
     problems = Problems(
         Problem("", {}, "", "ab"[i % 2], a, tokens=(1,)) for i, a in enumerate(answers)
     )
@@ -105,7 +107,7 @@ def make(answers, engine, *, size=4, epochs=1, **settings):
     )
     prompts = PromptIterator(problems, epochs=epochs, group_size=3)
     group_filter = Filter(
-        "centered", config.filter_equal_rewards, config.mask_truncated_completions
+        estimator_of(advantages), config.filter_equal_rewards, config.mask_truncated_completions
     )
     return Stream(problems, prompts, collector, group_filter, config, prompts_per_step=size)
 
@@ -244,3 +246,28 @@ def test_retries_go_before_new_prompts_and_scoring_does_not_wait_for_the_step():
 def test_an_engine_that_never_delivers_ends_the_run(faults, cause):
     with pytest.raises(RunError, match=f"8 groups in a row: .*{cause}"):
         make([MIXED] * 9, Chaos(**faults), size=9).next_batch(5)
+
+
+def test_refills_share_the_statistics_of_the_whole_batch():
+    answers = [ZERO, SOLVED, OTHER, MIXED, MIXED, [5, 0, 0]]
+    stream = make(answers, Chaos(), size=3, advantages="batch", active_sampling=True)
+    verdicts = stream.next_batch(0).verdicts
+    assert len(verdicts) > 3
+    deviation = statistics.pstdev(r for verdict in verdicts for r in verdict.scored.rewards)
+    for _, (_, _, rewards, *_), advantages, _, samples in verdicts:
+        expected = [(r - statistics.fmean(rewards)) / deviation for r in rewards]
+        assert advantages == pytest.approx(expected, abs=1e-6)
+        assert [sample.advantage for sample in samples] in ([], advantages)
+
+
+@pytest.mark.parametrize(
+    ("advantages", "rewards", "outcome"),
+    [
+        (lambda rewards, lengths: -lengths, SOLVED, "trained"),
+        (lambda rewards: 0 * rewards, MIXED, "trained"),
+        (lambda rewards: rewards - rewards.mean(), OTHER, "other"),
+    ],
+)
+def test_a_group_is_filtered_if_rewards_are_equal_and_advantages_zero(advantages, rewards, outcome):
+    (verdict,) = make([rewards], Chaos(), advantages=advantages).next_batch(0).verdicts
+    assert verdict.outcome == outcome

@@ -237,9 +237,9 @@ def own_folder(workdir):
 def rates_of(monkeypatch):
     """Maps the checksum of each set of weights to the learning rates that really produced it."""
 
-    def apply(config, state, gradient, rate, real=descent.apply_gradient):
+    def apply(optimizer, layout, state, gradient, rate, real=descent.apply_gradient):
         before = known.get(checksum_of(state.params), [])
-        state = real(config, state, gradient, rate)
+        state = real(optimizer, layout, state, gradient, rate)
         known[checksum_of(state.params)] = [*before, rate]
         return state
 

@@ -34,6 +34,13 @@ class RewardConfig:
     non_stop_penalty: float | None = key(
         None, "Replaces the reward of a truncated response. If unset, it is scored as usual."
     )
+    overlong_buffer: int = key(
+        0,
+        "DAPO's soft length penalty, in training only: it grows over this many last tokens of "
+        "rollout.max_new_tokens. 0 turns it off.",
+        at_least=0,
+    )
+    overlong_penalty: float = key(1.0, "That penalty at rollout.max_new_tokens.", above=0)
     length_scale: int = key(
         32768, "Tokens off target at which a length verifier's score has fallen to 0.", at_least=1
     )

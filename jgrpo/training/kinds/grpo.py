@@ -145,20 +145,21 @@ class GrpoBuilder(Builder[GrpoSetup]):
         return stream
 
     def _filter(self) -> Filter:
+        config = self.config
         return Filter(
-            self.config.loss.method.advantages,
-            self.config.stream.filter_equal_rewards,
-            self.config.stream.mask_truncated_completions,
-            self.config.tools.mask_output,
-            self.config.loss.advantage_eps,
+            self.setup.algorithm.estimator,
+            config.stream.filter_equal_rewards,
+            config.stream.mask_truncated_completions,
+            config.tools.mask_output,
+            config.reward.format_weight * (config.reward.format == "add"),
         )
 
     def learner(self, pretrained: Pretrained, steps_done: int) -> _Learner:
         config, setup = self.config, self.setup
         updater = Updater(
             setup.policy,
-            setup.objective,
-            config.optimizer,
+            setup.algorithm.objective,
+            setup.algorithm.optimizer,
             config.trainer,
             pack_length=setup.pack_length,
             frozen=pretrained.frozen,

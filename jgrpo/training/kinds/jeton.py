@@ -48,4 +48,4 @@ class JetonBuilder(Builder[JetonSetup]):
     def learner(self, pretrained: Pretrained, steps_done: int) -> Learner:
         config, setup = self.config, self.setup
         settings = Distillation(setup.model, setup.logit_chunk, setup.layers, config.jeton)
-        return Learner(settings, config.optimizer, setup.packer, pretrained.frozen)
+        return Learner(settings, setup.algorithm.optimizer, setup.packer, pretrained.frozen)

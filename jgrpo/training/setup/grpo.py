@@ -13,14 +13,14 @@ from jgrpo.data.problem import Problem
 from jgrpo.data.rows.style import Style
 from jgrpo.engines.sampling import Sampling, Sizer, distribution_of, round_up
 from jgrpo.learner.gradient import PolicyModel
-from jgrpo.learner.update import objective_of
 from jgrpo.models.architecture import Architecture
 from jgrpo.models.hf.tokenizer import Tokenizer
-from jgrpo.ops.losses import Objective
 from jgrpo.rewards.arguments import Schedule
+from jgrpo.rewards.verifiers.table import names_in
 from jgrpo.system import InputError, log
 from jgrpo.tools.syntax import Syntax, Tags, Template
 from jgrpo.training.cadence import Epoch, schedule_of
+from jgrpo.training.setup.algorithm import Algorithm, algorithm_of, rehearse_estimator
 from jgrpo.training.setup.model import ModelSetup, make_loader, setup_model
 
 _MIN_PACK_LENGTH = 512
@@ -30,6 +30,7 @@ _MIN_PACK_LENGTH = 512
 class RunSetup(ModelSetup):
     """The part of the setup that GRPO and jeton training share."""
 
+    algorithm: Algorithm
     held_out: Mixture
     eval_problems: Sequence[Problem]  # `held_out`, as the model is to see it.
     eval_sampling: Sampling | None
@@ -46,7 +47,6 @@ class GrpoSetup(RunSetup):
     train: Mixture
     longest_prompt: int  # In tokens, among the training prompts.
     sampling: Sampling
-    objective: Objective
 
     @property
     def policy(self) -> PolicyModel:
@@ -61,6 +61,7 @@ def make_setup(
     """Loads the data and sizes the run. If given, `show` replaces the warnings about the data."""
     loader, rollout = make_loader(config), config.rollout
     base = setup_model(config, loader, devices)
+    algorithm = algorithm_of(config, base.trained_shapes)
     sizer = Sizer(rollout, base.model, loader.tokenizer)
     _warn_of_open_turns(config, loader.tokenizer)
     train, held_out = loader.load_both()
@@ -70,6 +71,7 @@ def make_setup(
         else:
             warn_about(problems, key)
         _check_vocabulary(problems, base.model.architecture)
+    rehearse_estimator(config, algorithm.estimator, names_in(train.verifiers))
 
     longest = config.data.max_prompt_tokens if config.atropos.url else (train or held_out).longest
     in_flight = rollout.prompts_per_step * (1 + config.stream.async_steps)
@@ -96,12 +98,7 @@ def make_setup(
         sampling=sampling,
         eval_sampling=eval_sampling,
         pack_length=_pack_length(config, longest),
-        objective=objective_of(
-            config.loss,
-            rollout.max_new_tokens,
-            is_off_policy=config.lag > 0 or rollout.engine == "vllm",
-            sampler_is_old=bool(config.atropos.url),
-        ),
+        algorithm=algorithm,
     )
 
 

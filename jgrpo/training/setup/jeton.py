@@ -24,6 +24,7 @@ from jgrpo.jeton.rows import Pipeline
 from jgrpo.models.hf.hub import JETON_FIELD
 from jgrpo.system import InputError, log
 from jgrpo.training.cadence import Epoch, epochs_of, schedule_of
+from jgrpo.training.setup.algorithm import algorithm_of
 from jgrpo.training.setup.grpo import RunSetup
 from jgrpo.training.setup.model import make_loader, setup_model
 
@@ -84,6 +85,7 @@ def make_setup(config: Config, devices: Sequence[jax.Device]) -> JetonSetup:
     packer = _packer(config, base.microbatch_rows, encoder.config.max_seq_len)
     return JetonSetup(
         **vars(base),
+        algorithm=algorithm_of(config, base.trained_shapes),
         held_out=held_out,
         pack_length=packer.length,
         epoch=(epoch := Epoch(rows, jeton.batch_size)),

@@ -21,13 +21,13 @@ from jgrpo.training.setup.model import ModelSetup
 class Pretrained:
     """Loads the frozen weights and the KL reference. A resume compares their `checksums`."""
 
-    def __init__(self, config: Config, setup: ModelSetup) -> None:
+    def __init__(self, config: Config, setup: ModelSetup, *, needs_reference: bool = False) -> None:
         self._config, self._setup = config, setup
         self.frozen: Params = self._load(setup.frozen_shapes) if setup.lora else {}
         self.checksums: dict[str, str | None] = {"frozen": None, "reference": None}
         self.checksums |= checksums_of("frozen", self.frozen) if setup.lora else {}
         self.reference = None
-        if config.loss.kl_coef:
+        if needs_reference:
             # A new adapter has no effect yet, so the frozen model alone is the reference.
             start = {} if setup.lora and not config.lora.adapter else self.trained()
             whole = overlay(self.frozen, start)
