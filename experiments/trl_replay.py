@@ -74,6 +74,10 @@ def reward_functions(config: Config) -> tuple[list[Callable], list[float]]:
     return functions, weights
 
 
+def load(name: str | Path) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+
+
 def trainer_of(config: Config, steps: list[Step], folder: str, **changes: Any) -> Any:
     rollout, optimizer, epochs = config.rollout, config.optimizer, config.trainer.epochs
     is_rloo = config.loss.kind == "rloo"
@@ -105,7 +109,6 @@ def trainer_of(config: Config, steps: list[Step], folder: str, **changes: Any) -
         output_dir=folder,
         use_cpu=True,
         bf16=False,
-        model_init_kwargs={"dtype": torch.float32},
         per_device_train_batch_size=len(steps[0]),
         num_generations=rollout.group_size,
         num_iterations=epochs,
@@ -113,7 +116,6 @@ def trainer_of(config: Config, steps: list[Step], folder: str, **changes: Any) -
         max_completion_length=rollout.max_new_tokens,
         temperature=rollout.temperature,
         reward_weights=weights,
-        beta=config.loss.kl_coef,
         optim={"adamw": "adamw_torch", "sgd": "sgd"}[optimizer.kind],
         learning_rate=optimizer.learning_rate,
         lr_scheduler_type="constant",
@@ -122,14 +124,13 @@ def trainer_of(config: Config, steps: list[Step], folder: str, **changes: Any) -
         save_strategy="no",
         logging_strategy="no",
         disable_tqdm=True,
-        **method_arguments(config) | changes,
+        **{"beta": config.loss.kl_coef} | method_arguments(config) | changes,
     )
     count = len(steps) * rollout.prompts_per_step
     data = datasets.Dataset.from_list([{"prompt": str(i)} for i in range(count)])
     shared = {"reward_funcs": functions, "args": arguments, "train_dataset": data}
-    if is_rloo:
-        return Rloo(config.model.name, **shared)
-    return Grpo(config.model.name, rollout_func=replay, **shared)
+    shared["model"] = load(config.model.name)
+    return Rloo(**shared) if is_rloo else Grpo(rollout_func=replay, **shared)
 
 
 def compare(workdir: Path, **changes: Any) -> dict[str, float]:
@@ -149,7 +150,7 @@ def compare(workdir: Path, **changes: Any) -> dict[str, float]:
         trainer = trainer_of(config, steps, folder, **changes)
         start = flat(trainer.model)
         trainer.train()
-    export = transformers.AutoModelForCausalLM.from_pretrained(workdir / "export", dtype="float32")
+    export = load(workdir / "export")
     ours, theirs = ((flat(model) - start).double() for model in (export, trainer.model))
     cosine = ours @ theirs / ours.norm() / theirs.norm()
     return {"cosine": float(cosine), "size": float(ours.norm() / theirs.norm())}

@@ -18,7 +18,7 @@ from jgrpo.ops.losses import Objective, Totals
 from jgrpo.system import hosts
 
 # Tokens that share an entropy, such as a group's first, must not be split by a rounding error.
-_TIE = 1e-5
+_TIE = 1e-6
 
 
 class _Microbatch(NamedTuple):

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import tiny
+
 pytestmark = pytest.mark.parity
 
 # SGD, because Adam would hide a wrong scale. Several updates a step, so that ratios are not 1.
@@ -21,12 +23,12 @@ CASES = {
     "dr_grpo": ("loss.kind=dr_grpo", {"scale_rewards": "group"}),
     "gspo": (f"loss.kind=gspo {CENTRED}", {"importance_sampling_level": "token"}),
     "cispo": (f"loss.kind=cispo {CENTRED}", {"loss_type": "dapo", "epsilon_high": 0.28}),
-    "sapo": (f"loss.kind=sapo:tau_negative=3 {CENTRED}", {"sapo_temperature_neg": 1.0}),
+    "sapo": (f"loss.kind=sapo:tau_negative=20 {CENTRED}", {"sapo_temperature_neg": 1.0}),
     "rloo": ("loss.kind=rloo optimizer.learning_rate=0.03", {"epsilon_high": 9.0}),
-    "dual clip": (f"loss.kind=dapo:dual_clip=1.3 {CENTRED}", {"delta": None}),
+    "dual clip": (f"loss.kind=dapo:dual_clip=1.01 loss.clip_high=0.01 {CENTRED}", {"delta": None}),
     "batch": ("loss.advantages=batch trainer.epochs=1", {"scale_rewards": "group"}),
     "per_reward": (
-        f"loss.advantages=per_reward trainer.epochs=1 {SECOND}:weight=3",
+        f"loss.advantages=per_reward trainer.epochs=1 {SECOND}:weight=0.2",
         {"multi_objective_aggregation": "sum_then_normalize"},
     ),
     "entropy bonus": (f"{CENTRED} loss.entropy_coef=0.1", {"entropy_coef": 0.0}),
@@ -36,7 +38,7 @@ CASES = {
     ),
     "length penalty": (f"{CENTRED} reward.overlong_buffer=4", None),
     "sequence mask": (
-        f"{STALE} loss.importance_mode=sequence_mask",
+        f"{STALE} loss.importance_mode=sequence_mask loss.importance_cap=1.1",
         {"vllm_importance_sampling_mode": "sequence_truncate"},
     ),
     "off-policy mask": (
@@ -51,14 +53,19 @@ def compare():
     return runpy.run_path(str(Path(__file__).parents[2] / "experiments/trl_replay.py"))["compare"]
 
 
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("tiny"), architectures=["LlamaForCausalLM"])
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_the_weights_move_as_in_trl(train, compare, files, tmp_path, capsys, name):
+def test_the_weights_move_as_in_trl(train, compare, model, files, tmp_path, capsys, name):
     settings, without = CASES[name]
-    train(tmp_path, *COMMON.split(), *settings.format(files=files).split())
+    train(tmp_path, f"model.name={model}", *COMMON.split(), *settings.format(files=files).split())
     result = compare(tmp_path)
     control = compare(tmp_path, **without) if without else None
     capsys.readouterr()
-    print(f"RESULT {name}: {result}; without it: {control}")
+    print(f"{name}: {result}; without it: {control}")
     assert result["cosine"] > 0.999
     assert result["size"] == pytest.approx(1, abs=0.03)
     assert not control or control["cosine"] < 0.999
