@@ -7,7 +7,6 @@ import shlex
 import shutil
 import textwrap
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -121,6 +120,17 @@ def test_the_page_on_vllm(tiny_folder, tiny_model):
     assert names["rewards"].shape == (10,) and len(server.loaded) == 10
 
 
+@pytest.mark.slow
+def test_the_page_on_research(train, tmp_path):
+    page = ROOT / "docs/research.md"
+    Path("mine.py").write_text("\n".join(blocks(page, "python")))
+    settings = re.findall(r"--config\.(\S+)", *blocks(page, ""))
+    more = "num_steps=12", "eval.every=1", "trainer.epochs=2", "optimizer.learning_rate=1e-3"
+    first, second, *_, last = train(tmp_path / "run", *settings, *more, reward="has_seven")
+    assert second["loss/penalty"] > 0 and second["callback/distinct"] > 1
+    assert first["eval/accuracy"] < 0.5 <= last["eval/accuracy"] and last["stopped"]
+
+
 def commands():
     for page in PAGES:
         for line in "".join(blocks(page, "")).replace("\\\n", "").splitlines():
@@ -173,17 +183,11 @@ def test_the_reference_is_current():
 
 
 def test_the_page_on_extending(monkeypatch):
-    names = {"Any": Any, "Method": Method, "Verifier": Verifier}
-    loss, method, verifier, entry, trial = blocks(ROOT / "docs/extending.md", "python")
-    exec(loss + verifier, names)
-    monkeypatch.setitem(METHODS, "penalised", eval(method, names))
-    test_methods.test_descent_raises_the_likelihood_of_the_better_responses("penalised")
-    test_methods.test_packing_and_padding_change_nothing("penalised")
-    test_methods.test_a_huge_log_ratio_stays_finite("penalised", 200)
-    test_methods.test_its_twin_has_the_same_gradient_on_policy("penalised")
-
-    for bound in ("clip_low", "clip_high"):
-        test_methods.test_a_clip_bound_has_an_effect_or_a_warning("penalised", bound)
+    names = {"Method": Method, "Verifier": Verifier}
+    method, verifier, entry, trial = blocks(ROOT / "docs/extending.md", "python")
+    exec(verifier, names)
+    monkeypatch.setitem(METHODS, "mine", eval(method, names))
+    test_methods.test_descent_raises_the_likelihood_of_the_better_responses("mine")
     exec(trial, names)
     assert Path("runs/tiny/model/model.safetensors").exists()
 

@@ -217,3 +217,11 @@ def test_settings_that_the_environments_decide_are_not_ignored_in_silence(run, c
         run(api, "stream.active_sampling", "reward.format=add", "atropos.port=1")
     for key in "stream.active_sampling", "reward.format", "atropos.port":
         assert f"{key} has no effect" in caplog.text
+
+
+def test_a_users_estimator_sees_the_whole_batch(run, tmp_path):
+    (tmp_path / "mine.py").write_text("def f(rewards, batch_mean): return rewards - batch_mean")
+    with Api([group(scores=[1, 0]), group(scores=[3, 4])]) as api:
+        run(api, f"loss.advantages={tmp_path}/mine.py:f", folder=tmp_path / "run")
+    traces = runs.lines(tmp_path / "run/traces/run_rollouts_000000.jsonl")
+    assert [trace["advantage"] for trace in traces] == [-1, -2, 1, 2]

@@ -234,3 +234,31 @@ def test_what_counts_as_a_cluster(monkeypatch, variables, has_libtpu, expected):
     monkeypatch.setattr(os, "environ", variables)
     monkeypatch.setattr(cluster, "find_spec", lambda _: has_libtpu)
     assert cluster._is_in_a_cluster() == expected
+
+
+MINE = """
+import jax, numpy as np
+
+def noisy(rewards):  # Hosts would disagree on which groups to train, if each ran it.
+    return (rewards + 1) * (np.random.random() < 0.7)
+
+def plain(logprobs, advantages):
+    return -advantages * logprobs
+
+def callback(step, log_metric, stop):
+    log_metric("process", jax.process_index())
+    if step == 2:
+        stop()
+"""
+
+
+@multihost
+def test_a_users_functions_keep_the_hosts_in_step(launch, tmp_path):
+    (path := tmp_path / "mine.py").write_text(MINE)
+    settings = f"loss.advantages={path}:noisy", f"loss.kind={path}:plain", "optimizer.kind=muon"
+    settings += f"callbacks={path}:callback", "loss.top_entropy_fraction=0.5", "num_steps=9"
+    statuses, outputs = finish(launch(tmp_path / "run", *settings, mesh="1x2x2", reward="constant"))
+    assert statuses == (0, 0), outputs
+    steps = lines(tmp_path / "run/metrics.jsonl")
+    assert [(line["callback/process"], line["groups/trained"]) for line in steps] == [(0, 4)] * 2
+    assert steps[0]["tokens/selected_fraction"] == pytest.approx(0.5, abs=0.1)

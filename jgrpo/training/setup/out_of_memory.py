@@ -60,6 +60,8 @@ def _for_weights(config: Config, setup: GrpoSetup) -> Iterator[str]:
         yield "--config.lora.rank=16, which takes about 2 bytes a parameter, not 16"
     elif setup.lora.base_dtype == "float32":
         yield "--config.lora.base_dtype=bfloat16"
+    if config.optimizer.kind == "adamw" and not setup.lora:
+        yield "--config.optimizer.kind=adafactor in a new run, which saves 8 bytes a parameter"
     if config.loss.kl_coef and not setup.lora:
         yield "--config.loss.kl_coef=0, which needs no reference"
     yield "more devices, or a smaller model"
