@@ -63,9 +63,7 @@ def method_arguments(config: Config) -> dict[str, Any]:
 
 
 def reward_functions(config: Config) -> tuple[list[Callable], list[float]]:
-    """The run's functions are called again, so that TRL combines their scores itself."""
-    if not config.reward.functions:
-        return [lambda recorded, **_: recorded], [1.0]
+    """The run's functions, for TRL to combine. They get the responses as text, and no columns."""
     functions = [function.load()[1] for function in config.reward.functions]
     weights = [float(function.options.get("weight", 1)) for function in config.reward.functions]
     if buffer := config.reward.overlong_buffer:
@@ -83,10 +81,13 @@ def trainer_of(config: Config, steps: list[Step], folder: str, **changes: Any) -
     is_rloo = config.loss.kind == "rloo"
     cap = config.loss.importance_cap
     has_weights = bool(config.lag or config.loss.importance_mode != "token_truncate")
-    functions, weights = reward_functions(config)
 
-    def current(trainer: Any, field: str) -> list:
-        return [trace[field] for trace in steps[trainer.state.global_step // epochs]]
+    def current(state: Any, field: str) -> list:
+        return [trace[field] for trace in steps[state.global_step // epochs]]
+
+    functions, weights = [lambda trainer_state, **_: current(trainer_state, "reward")], [1.0]
+    if config.loss.estimator.name == "per_reward" or config.reward.overlong_buffer:
+        functions, weights = reward_functions(config)
 
     class Grpo(trl.GRPOTrainer):
         def _compute_loss(self, *arguments: Any) -> Any:
@@ -98,12 +99,12 @@ def trainer_of(config: Config, steps: list[Step], folder: str, **changes: Any) -
     class Rloo(trl.RLOOTrainer):
         def _generate(self, prompts: list) -> tuple:
             fields = "prompt_tokens", "response_tokens", "response"
-            return tuple(current(self, field) for field in fields)
+            return tuple(current(self.state, field) for field in fields)
 
     def replay(prompts: list, trainer: Any) -> dict[str, list]:
         names = {"prompt_ids": "prompt_tokens", "completion_ids": "response_tokens"}
-        names |= {"logprobs": "logprobs", "recorded": "reward"}
-        return {theirs: current(trainer, ours) for theirs, ours in names.items()}
+        names |= {"logprobs": "logprobs"}
+        return {theirs: current(trainer.state, ours) for theirs, ours in names.items()}
 
     arguments = (trl.RLOOConfig if is_rloo else trl.GRPOConfig)(
         output_dir=folder,

@@ -42,11 +42,13 @@ def per_reward(
     """The weighted sum of each function's standardised scores, standardised over the batch."""
 
     def summed(scores: Mapping[str, Float[np.ndarray, "*groups G"]]) -> np.ndarray:
-        parts = (
+        parts = [
             weights[name] * (x - np.nanmean(x, -1)[..., None]) / (np.nanstd(x, -1) + eps)[..., None]
             for name, x in scores.items()
-        )
-        return np.nansum(list(parts), axis=0)
+        ]
+        total = np.nansum(parts, axis=0)
+        # Scores that cancel leave a trace of `eps`, which the batch's deviation could blow up.
+        return np.where(abs(total) > 1e-6 * np.nansum(np.abs(parts), axis=0), total, 0.0)
 
     # Every group's sums have a mean of 0, so the batch's mean need not be subtracted.
     return summed(scores) / (summed(batch.scores)[~np.isnan(batch.rewards)].std() + eps)

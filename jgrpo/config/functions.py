@@ -4,13 +4,13 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jgrpo.system import InputError
 from jgrpo.system.plugins import Plugin
-from jgrpo.system.userfiles import load_function, split_function
+from jgrpo.system.userfiles import forget, load_function, split_function
 
 
 class Function(NamedTuple):
@@ -27,23 +27,26 @@ class Function(NamedTuple):
     def is_built_in(self) -> bool:
         return self.target == self.name
 
-    def load(self, *, in_worker: bool = False) -> tuple[Path, Callable[..., Any]]:
+    def load(self, *, once: bool = False) -> tuple[Path, Callable[..., Any]]:
         """Returns the function's file, for error messages, and the function itself.
 
-        With `in_worker`, each file is executed only once.
+        With `once`, each file is executed only once.
         """
         if isinstance(self.target, str):
             path, name = split_function(self.target, "a function")
-            return path, load_function(path, name, once=in_worker)
+            return path, load_function(path, name, once=once)
         code = getattr(self.target, "__code__", None)
         return Path(code.co_filename if code else self.name), self.target
 
     def plugin(self, key: str, built_ins: Mapping[str, Any] | None = None) -> Plugin:
-        """Loads the function, to be called in this process. `built_ins` has functions by name."""
+        """Loads the function, to be called in this process. `built_ins` has functions by name.
+
+        A file is run only once, so that its functions share its globals. See `forget_files`.
+        """
         if built_ins and self.is_built_in:
             return _built_in(key, built_ins[self.name], tuple(self.options.items()))
         try:
-            path, function = self.load()
+            path, function = self.load(once=True)
         except InputError as error:
             raise InputError(f"{key}: {error}") from error
         return Plugin(key, function, self.options, file=None if callable(self.target) else path)
@@ -119,6 +122,13 @@ def parse_functions(
         name = free_name(name, functions)
         functions[name] = function._replace(name=name)
     return list(functions.values())
+
+
+def forget_files(functions: Iterable[Function]) -> None:
+    """Makes these functions' files run again when they are next loaded."""
+    for function in functions:
+        if isinstance(function.target, str) and not function.is_built_in:
+            forget(split_function(function.target, "a function")[0])
 
 
 def free_name(name: str, taken: Collection[str]) -> str:

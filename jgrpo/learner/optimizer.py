@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -82,7 +83,22 @@ class Optimizer:
         if self.is_adamw:
             return None
         leaves = jax.tree.leaves_with_path(jax.eval_shape(self.transformation().init, params))
-        return [f"{jax.tree_util.keystr(path)} {x.dtype}{x.shape}" for path, x in leaves]
+        arrays = [f"{jax.tree_util.keystr(path)} {x.dtype}{x.shape}" for path, x in leaves]
+        # A state that holds the rate, as with `optax.inject_hyperparams`, would ignore a new one.
+        holds_rate = not self.factory.is_built_in and self.uses_rate(Optimizer.init, params)
+        return arrays + [f"rate {self.peak_rate}"] * holds_rate
+
+    def uses_rate(self, function: Callable[["Optimizer", Params], Any], params: Params) -> bool:
+        """Whether `function` of this optimizer traces to another program at another peak rate."""
+
+        def program(rate: float) -> tuple:
+            config = dataclasses.replace(self.config, learning_rate=rate)
+            with self.factory.blaming():
+                bound = functools.partial(function, dataclasses.replace(self, config=config))
+                traced = jax.make_jaxpr(bound)(params)
+            return str(traced), repr(traced.consts)
+
+        return program(self.peak_rate) != program(self.peak_rate / 2)
 
 
 def _is_key(x: Array) -> bool:

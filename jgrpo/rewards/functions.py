@@ -45,7 +45,7 @@ def prepare_worker(
                 f"the column {clash[0]!r} has the name of a reward function's argument; rename it "
                 "with data.transform"
             )
-        path, loaded = function.load(in_worker=True)
+        path, loaded = function.load(once=True)
         signature = inspect.signature(loaded)
         takes_all = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
         offered = [name for name in OFFERED if takes_all or name in signature.parameters]

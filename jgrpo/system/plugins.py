@@ -31,22 +31,30 @@ class Plugin:
     ) -> None:
         self.key, self.is_built_in = key, is_built_in
         self._function, self._options = function, dict(options)
-        self._code = getattr(_underlying(function), "__code__", None)
-        content = file.read_bytes() if file else repr(_definition(function)).encode()
-        self.sha256 = hashlib.sha256(content).hexdigest()  # Changes when the user edits the code.
+        plain = _underlying(function)
+        self._code = getattr(plain, "__code__", None)
         with self.blaming():
             parameters = inspect.signature(function).parameters.values()
+            if inspect.iscoroutinefunction(plain) or inspect.isgeneratorfunction(plain):
+                raise TypeError("it must be a plain function, without async or yield")
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         variadic = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
         self._named = {p.name: p.default for p in parameters if p.kind not in variadic}
         defaults = self._named | self._options
         self._required = [name for name, x in defaults.items() if x is inspect.Parameter.empty]
+        keywords = function.keywords if isinstance(function, functools.partial) else {}
+        # The user's values, which replace any that are offered under the same names.
+        self._bound = keywords | self._options
+
+        body, numbers = _definition(function)
+        self.body_sha256 = _sha256(repr(body).encode())  # Of the function's bytecode and defaults.
+        self.sha256 = _sha256(file.read_bytes() if file else repr([body, numbers]).encode())
 
     def __call__(self, **offered: Any) -> Any:
         self.check_names(offered)
         taken = {k: v for k, v in offered.items() if self._takes_any or k in self._named}
         with self.blaming():
-            return self._function(**taken, **self._options)
+            return self._function(**taken | self._bound)
 
     def call_on(self, name: str, value: Any, **offered: Any) -> Any:
         """Offers `value` as `name`, or else as the first parameter, whatever that is called."""
@@ -57,11 +65,16 @@ class Plugin:
     def check_names(self, offered: Collection[str]) -> None:
         """Raises unless the function takes every option, and all that it requires is supplied."""
         free = [name for name in self._named if name not in offered]
+        unknown = [n for n in self._options if n not in (free if self.is_built_in else self._named)]
+        missing = [name for name in self._required if name not in offered]
         with self.blaming():
-            for name in self._options.keys() - free:
-                raise ValueError(f"it has no option {name!r}; it has {', '.join(free) or 'none'}")
-            for name in (name for name in self._required if name not in offered):
-                hint = "" if self.is_built_in else f", or use one of {', '.join(offered)}"
+            if unknown:
+                raise ValueError(
+                    f"it has no option {unknown[0]!r}; it has {', '.join(free) or 'none'}"
+                )
+            if missing:
+                name, hint = missing[0], f", or use one of {', '.join(offered)}"
+                hint *= not self.is_built_in
                 raise ValueError(f"nothing supplies {name!r}; end the value with :{name}=N{hint}")
 
     @contextlib.contextmanager
@@ -90,21 +103,30 @@ def _underlying(function: Any) -> Any:
     return function if hasattr(function, "__code__") else type(function).__call__
 
 
-def _definition(function: Any) -> list[Any]:
-    """Describes a function that was given in Python: its bytecode, and the numbers that it uses."""
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _definition(function: Any) -> tuple[list[Any], list[float]]:
+    """Returns a function's bytecode with its defaults, and the numbers in the variables it uses."""
     plain = _underlying(function)
     if not hasattr(plain, "__code__"):
-        return []
-    values = [cell.cell_contents for cell in plain.__closure__ or () if cell != types.CellType()]
-    values += [*(plain.__defaults__ or ()), *(plain.__kwdefaults__ or {}).values()]
+        return [], []
+    defaults = [*(plain.__defaults__ or ()), *(plain.__kwdefaults__ or {}).values()]
     if isinstance(function, functools.partial):
-        values += [*function.args, *function.keywords.values()]
+        defaults += [*function.args, *function.keywords.values()]
+    variables = [cell.cell_contents for cell in plain.__closure__ or () if cell != types.CellType()]
+    variables += getattr(getattr(function, "__self__", function), "__dict__", {}).values()
 
     def portable(constant: Any) -> Any:
         """Leaves out line numbers, addresses and a set's order. Collects the globals in use."""
         if isinstance(constant, types.CodeType):
-            values.extend(map(plain.__globals__.get, constant.co_names))
+            variables.extend(map(plain.__globals__.get, constant.co_names))
             return [constant.co_code, constant.co_names, *map(portable, constant.co_consts)]
         return sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
 
-    return [portable(plain.__code__), *(x for x in values if isinstance(x, int | float))]
+    return [portable(plain.__code__), *_numbers(defaults)], _numbers(variables)
+
+
+def _numbers(values: list[Any]) -> list[float]:
+    return [value for value in values if isinstance(value, int | float)]

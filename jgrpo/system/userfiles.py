@@ -50,6 +50,16 @@ def split_function(spec: object, key: str) -> tuple[Path, str]:
     return Path(file).expanduser(), name
 
 
+def _module_name(path: Path) -> str:
+    quoted = urllib.parse.quote(os.fsencode(path.resolve())).replace(".", "%2E")
+    return f"{__name__}.{quoted}"
+
+
+def forget(path: Path) -> None:
+    """Makes the next `load_function` run the file again, as the user may have edited it."""
+    sys.modules.pop(_module_name(path), None)
+
+
 def load_function(path: Path, name: str, *, once: bool = False) -> Callable[..., Any]:
     """Runs a Python file, which may import its neighbours, and returns one of its functions.
 
@@ -57,11 +67,10 @@ def load_function(path: Path, name: str, *, once: bool = False) -> Callable[...,
     """
     if not path.is_file() or path.suffix != ".py":
         raise InputError(f"there is no Python file {path}")
-    quoted = urllib.parse.quote(os.fsencode(path.resolve())).replace(".", "%2E")
     if not once:
-        sys.modules.pop(f"{__name__}.{quoted}", None)
+        forget(path)
     try:
-        module = importlib.import_module(f"{__name__}.{quoted}")
+        module = importlib.import_module(_module_name(path))
     except (Exception, SystemExit) as error:
         raise InputError(describe(error, path)) from error
     function = getattr(module, name, None)

@@ -28,7 +28,7 @@ _loaded: dict[str, Callable[..., Any]] = {}  # The tools that this worker has lo
 
 def _load(tools: Sequence[Function], takes_text: bool) -> None:
     for tool in tools:
-        _loaded[tool.name] = tool.load(in_worker=True)[1]
+        _loaded[tool.name] = tool.load(once=True)[1]
         try:
             if takes_text:
                 inspect.signature(_loaded[tool.name]).bind("")

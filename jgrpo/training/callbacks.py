@@ -1,5 +1,6 @@
 """The user's callbacks, which see each step and each evaluation, and may stop the run."""
 
+import collections
 import copy
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -64,13 +65,13 @@ class Callbacks(NamedTuple):
     def _call(
         self, step: int, metrics: Metrics, groups: Iterable[Group], *, is_evaluation: bool
     ) -> Metrics:
-        logged: Metrics = {}
+        logged: dict[str, list[float]] = collections.defaultdict(list)
 
         def log_metric(name: str, value: Any) -> None:
-            logged[f"callback/{name}"] = float(value)
+            logged[f"{'eval/' * is_evaluation}callback/{name}"].append(float(value))
 
         def stop() -> None:
-            logged[STOPPED] = 1
+            logged[STOPPED] = [1]
 
         def call() -> Metrics:
             values = step, copy.deepcopy(metrics), list(groups), is_evaluation, log_metric, stop
@@ -79,6 +80,6 @@ class Callbacks(NamedTuple):
                 with function.blaming():
                     if isinstance(result, dict) or result is True or result is np.True_:
                         raise ValueError("what it returns is not used; call log_metric or stop")
-            return logged
+            return {name: sum(numbers) / len(numbers) for name, numbers in logged.items()}
 
         return hosts.from_leader(call) if self.functions else {}

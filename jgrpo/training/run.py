@@ -69,7 +69,8 @@ class _Run:
         end = self._train(start, pretrained, identity, settings)
         if self.cadence.is_stopped:
             log.info(
-                "a callback stopped the run after step %d; to go on, change callbacks or num_steps",
+                "a callback stopped the run after step %d; to go on, edit or remove that function, "
+                "or raise num_steps",
                 end.step,
             )
         if shortage := self.source.shortage():

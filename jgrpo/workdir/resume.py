@@ -77,8 +77,8 @@ def check_resume(saved: Progress, current: Progress, holder: str) -> None:
         key = "lora.adapter" if current["lora"] else "model.name"
         refused += [f"the weights of {key}, which are the KL term's reference, differ"]
     elif saved.get("optimizer_state") != current["optimizer_state"]:
-        refused += ["the arrays that its optimizer keeps differ"]
-        refused += [change for path, change in changes.items() if path == "optimizer.kind"]
+        refused += ["its optimizer's state has other arrays, or holds another learning rate"]
+        refused += filter(None, map(changes.get, ["optimizer.kind", "optimizer.learning_rate"]))
     model = _differences(saved.get("architecture", {}), current["architecture"])
     refused += [f"the model's {change}" for change in model.values()]
     if saved["prompts_sha256"] != current["prompts_sha256"]:

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 
@@ -129,3 +130,15 @@ def test_mistakes_name_the_key_and_the_line(function, message):
     line = function.__code__.co_firstlineno
     with pytest.raises(InputError, match=f"loss.advantages: .*py, line {line}: .*{message}"):
         estimate(function, [0, 1])
+
+
+def test_scores_that_cancel_give_no_advantage():
+    assert estimate("per_reward", group([1, 3, 3], a=[1, 0, 0], b=[0, 3, 3])) == [[0, 0, 0]]
+
+
+def test_a_value_that_the_user_has_bound_replaces_the_offered_one():
+    def scaled(rewards, eps):
+        return rewards * eps
+
+    for value in (functools.partial(scaled, eps=0.5), (scaled, {"eps": 0.5})):
+        assert estimate(value, [2, 4]) == [[1, 2]]

@@ -107,3 +107,12 @@ def test_another_optimizer_is_refused_and_the_checkpoints_stay(train, finished, 
     with pytest.raises(InputError, match=r"optimizer.kind was 'adamw' and is now 'sgd'"):
         train(tmp_path / "run", "num_steps=21", "optimizer.kind=sgd")
     assert sorted((tmp_path / "run/checkpoints").iterdir()) == before
+
+
+@pytest.mark.parametrize(
+    ("kind", "may_change"), [(optax.adam, True), (optax.inject_hyperparams(optax.adam), False)]
+)
+def test_a_resume_may_change_the_rate_unless_the_state_holds_it(kind, may_change):
+    optimizers = (Optimizer.of(OptimizerConfig(kind=kind, learning_rate=x)) for x in (0.1, 0.01))
+    first, second = (optimizer.structure({"w": jnp.ones(2)}) for optimizer in optimizers)
+    assert (first == second) == may_change

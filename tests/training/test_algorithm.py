@@ -131,12 +131,15 @@ def test_a_resume_notices_edited_code_and_is_exact_without_an_edit(train, tmp_pa
 def test_the_hash_of_a_python_function_follows_its_code_and_numbers_but_not_its_place():
     def sha256(source, **keywords):
         exec(source, names := {})
-        return Plugin("key", functools.partial(names["f"], **keywords), {}).sha256
+        function = functools.partial(names["f"], **keywords) if keywords else names["f"]
+        return Plugin("key", function, {}).sha256
 
     source = "SCALE = 2\ndef f(x, a=1): return [SCALE * a + 3 for y in x if y in {'p', 'q'}]"
     assert sha256(source) == sha256(f"\n\n# A comment.\n{source}") != sha256(source, a=5)
     for old, new in [("2", "4"), ("a=1", "a=2"), ("+ 3", "+ 4"), ("+", "-")]:
         assert sha256(source.replace(old, new)) != sha256(source)
+    source = "class F:\n  def __call__(self): pass\nf = F()\nf.weight = 1"
+    assert sha256(source) != sha256(source.replace("1", "5"))
 
 
 @pytest.fixture
@@ -169,6 +172,7 @@ def configure(flags, tmp_path):
         ("loss.advantages", "def g(rewards): pass", "mine.py has no function 'f'"),
         ("optimizer.kind", "def f(rate):\n  return optax.sgd", "line 2: .*an Optax transformation"),
         ("optimizer.kind", "def f(rate):\n  return optax.lbfgs(rate)", "line 2: TypeError"),
+        ("callbacks", "async def f(stop): stop()", "line 2: .*without async"),
         ("callbacks", "def f(trainer): pass", "line 2: .*'trainer'.*step, metrics, groups"),
     ],
 )
@@ -226,3 +230,12 @@ def test_options_reach_a_users_function_and_a_misspelt_one_is_refused(configure)
     make_setup(configure("loss.advantages", source, options=":top=2")[0], jax.devices())
     with pytest.raises(InputError, match="no option 'tpo'; it has top"):
         make_setup(configure("loss.advantages", source, options=":tpo=2")[0], jax.devices())
+
+
+def test_a_files_functions_share_its_globals_within_one_run(configure, tmp_path):
+    source = "SEEN = []\ndef f(rewards): return rewards * len(SEEN)\ndef g(): SEEN.append(1)"
+    config, _ = configure("loss.advantages", source, f"callbacks={tmp_path}/mine.py:g")
+    for _ in range(2):
+        algorithm = make_setup(config, jax.devices()).algorithm
+        algorithm.callbacks[0]()
+        assert algorithm.estimator.function(rewards=5) == 5

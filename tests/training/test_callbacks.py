@@ -24,7 +24,7 @@ def returning(step):
 """
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def path(tmp_path_factory):
     (path := tmp_path_factory.mktemp("callbacks") / "mine.py").write_text(CALLBACKS)
     return path
@@ -39,8 +39,9 @@ def test_functions_from_python_see_each_step_and_evaluation(tiny_folder, files, 
         name = "eval/reward" if is_evaluation else "reward/mean"
         assert metrics.pop(name) == pytest.approx(sum(rewards) / len(rewards))
         assert all(group.answer == "7" and group.prompt.endswith("=") for group in groups)
+        for reward in rewards:
+            log_metric("reward", reward)
         if not is_evaluation:
-            log_metric("longest", max(len(text) for g in groups for text in g.responses))
             lengths.extend(advantage for group in groups for advantage in group.advantages)
 
     config = {"num_steps": 2, "eval.every": 2, "rollout.prompts_per_step": 4, "mesh.data": 1}
@@ -53,8 +54,9 @@ def test_functions_from_python_see_each_step_and_evaluation(tiny_folder, files, 
     assert calls == [(0, True, 6), (1, False, 4), (2, False, 4), (2, True, 6)]
     traces = runs.outcome(tmp_path)[1]
     assert lengths == [len(trace["response_tokens"]) for trace in traces]
-    assert run.metrics[1]["callback/longest"] == max(len(t["response"]) for t in traces[:32])
-    assert "reward/mean" in run.metrics[1]  # The callback got a copy.
+    last = run.metrics[2]  # It still has what the callback removed from its copy.
+    assert last["callback/reward"] == pytest.approx(last["reward/mean"])
+    assert last["eval/callback/reward"] == pytest.approx(last["eval/reward"])
     assert jgrpo.load(tmp_path, config={"mesh.data": 1, "mesh.fsdp": 1, "mesh.tensor": 1})
 
 
@@ -65,6 +67,7 @@ def test_a_stop_ends_the_run_and_lasts_until_the_run_is_changed(train, path, tmp
     assert [line.get("stopped") for line in lines] == [None] * last + [1]
     assert "eval/accuracy" in lines[-1] and (tmp_path / f"checkpoints/{last}").exists()
     before = runs.outcome(tmp_path)
+    path.write_text(f"{path.read_text()}# An edit that changes no callback.\n")
     train(tmp_path, *settings)
     assert runs.outcome(tmp_path) == before
 
@@ -74,7 +77,8 @@ def test_a_stop_ends_the_run_and_lasts_until_the_run_is_changed(train, path, tmp
     (tmp_path / "metrics.jsonl").write_text("".join(text.splitlines(keepends=True)[:-1]))
     train(tmp_path, *settings)
     assert runs.outcome(tmp_path) == before
-    assert train(tmp_path, *settings[:2])[-1]["step"] == 5
+    path.write_text(CALLBACKS.replace(f"step == {last}", "step == 400"))
+    assert train(tmp_path, *settings)[-1]["step"] == 5
 
 
 @pytest.mark.parametrize(

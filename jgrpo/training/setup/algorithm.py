@@ -1,15 +1,14 @@
 """A run's loss, advantage estimator, optimizer and callbacks: loaded, and rehearsed early."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
 import optax
 
 from jgrpo.algorithms import advantages
 from jgrpo.algorithms.estimator import Estimator, Scores
+from jgrpo.config.functions import forget_files
 from jgrpo.config.idle import idle_with_functions
 from jgrpo.config.schema import Config
 from jgrpo.learner.objective import Rehearsal, objective_of
@@ -27,11 +26,13 @@ class Algorithm(NamedTuple):
     optimizer: Optimizer
     callbacks: list[Plugin]
     needs_reference: bool  # Whether the loss reads the initial model's logprobs.
-    code_sha256: dict[str, list[str]]  # Of the user's functions, by key.
+    code_sha256: dict[str, str]  # Of the user's functions, by key.
 
 
 def algorithm_of(config: Config, trained_shapes: Params) -> Algorithm:
     """Runs the user's functions on made-up input, so that a mistake shows before weights load."""
+    keys = config.loss.function, config.loss.estimator, config.optimizer.function
+    forget_files([*keys, *config.callback_functions])
     objective = objective_of(
         config.loss,
         config.rollout.max_new_tokens,
@@ -58,10 +59,12 @@ def algorithm_of(config: Config, trained_shapes: Params) -> Algorithm:
     ignored += _rehearse_optimizer(optimizer, trained_shapes)
     _warn_of_ignored(config, ignored)
 
-    hashes: dict[str, list[str]] = {}
-    for plugin in (loss, estimator.function, optimizer.factory, *callbacks):
-        if not plugin.is_built_in:
-            hashes.setdefault(plugin.key, []).append(plugin.sha256)
+    plugins = loss, estimator.function, optimizer.factory
+    hashes = {plugin.key: plugin.sha256 for plugin in plugins if not plugin.is_built_in}
+    if (
+        callbacks
+    ):  # A change restarts a stopped run, so counters and the rest of a file are ignored.
+        hashes["callbacks"] = " ".join(callback.body_sha256 for callback in callbacks)
     return Algorithm(objective, estimator, optimizer, callbacks, needs_reference, hashes)
 
 
@@ -97,19 +100,13 @@ def rehearse_estimator(config: Config, estimator: Estimator, verifiers: Iterable
 def _rehearse_optimizer(optimizer: Optimizer, params: Params) -> Iterator[str]:
     """Traces an update of the model's shapes, and yields the keys that it ignores."""
 
-    def program(optimizer: Optimizer) -> str:
-        def step(params: Params) -> tuple:
-            updates, state = optimizer.update(params, optimizer.init(params), params)
-            return optax.apply_updates(params, updates), state
-
-        with optimizer.factory.blaming():
-            return str(jax.make_jaxpr(step)(params))
+    def step(optimizer: Optimizer, params: Params) -> tuple:
+        updates, state = optimizer.update(params, optimizer.init(params), params)
+        return optax.apply_updates(params, updates), state
 
     if optimizer.factory.is_built_in:
         optimizer.transformation()  # Checks its options.
-        return
-    halved = dataclasses.replace(optimizer.config, learning_rate=optimizer.peak_rate / 2)
-    if program(optimizer) == program(dataclasses.replace(optimizer, config=halved)):
+    elif not optimizer.uses_rate(step, params):
         yield "optimizer.learning_rate"
 
 
