@@ -32,10 +32,10 @@ def _has_ratios_of_one(config: Config) -> bool:
 def _misleading_values(config: Config) -> Iterator[str]:
     """Yields a warning for each value that does less than its name suggests."""
     loss, twin = config.loss, config.loss.method.on_policy_twin
-    is_one = _has_ratios_of_one(config)
-    if "dual_clip" in loss.function.options and loss.function.is_built_in and is_one:
+    has_dual_clip = loss.function.is_built_in and "dual_clip" in loss.function.options
+    if has_dual_clip and _has_ratios_of_one(config):
         yield f"dual_clip has no effect, because {_ONE_UPDATE}"
-    if twin and is_one:
+    if twin and _has_ratios_of_one(config):
         yield (
             f"loss.kind={loss.kind} has the gradient of {twin}, because with one update a step "
             "every ratio is 1; raise trainer.minibatches or trainer.epochs"

@@ -9,22 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jgrpo.algorithms import optimizers
 from jgrpo.config.sections.update import OptimizerConfig
+from jgrpo.learner.stored_state import StoredState, flattened, unflattened
 from jgrpo.models.decoder import Params
 from jgrpo.models.layout import Layout
 from jgrpo.system.plugins import Plugin
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class StoredState:
-    """The state of an optimizer other than AdamW, as plain arrays that a checkpoint can hold."""
-
-    count: Int[Array, ""]  # Updates so far.
-    arrays: dict[str, Array]  # By their position in the Optax state.
 
 
 class TrainState(NamedTuple):
@@ -66,24 +58,21 @@ class Optimizer:
 
     def init(self, params: Params) -> Any:
         state = self.transformation().init(params)
-        return state if self.is_adamw else StoredState(jnp.int32(0), _to_arrays(state))
+        return state if self.is_adamw else StoredState(jnp.int32(0), flattened(state, state))
 
     def update(self, gradient: Params, moments: Any, params: Params) -> tuple[Params, Any]:
         inner = self.transformation()
         if self.is_adamw:
             return inner.update(gradient, moments, params)
         initial = inner.init(params)
-        updates, state = inner.update(gradient, _from_arrays(moments.arrays, initial), params)
-        # Arrays keep their initial types and shapes, which a checkpoint is restored to.
-        state = jax.tree.map(_like, state, initial)
-        return updates, StoredState(moments.count + 1, _to_arrays(state))
+        updates, state = inner.update(gradient, unflattened(moments.arrays, initial), params)
+        return updates, StoredState(moments.count + 1, flattened(state, initial))
 
     def structure(self, params: Params) -> list[str] | None:
         """Describes the state's arrays, which a resume cannot change. None stands for AdamW's."""
         if self.is_adamw:
             return None
-        leaves = jax.tree.leaves_with_path(jax.eval_shape(self.transformation().init, params))
-        arrays = [f"{jax.tree_util.keystr(path)} {x.dtype}{x.shape}" for path, x in leaves]
+        arrays = [f"{x.dtype}{x.shape}" for x in jax.eval_shape(self.init, params).arrays.values()]
         # A state that holds the rate, as with `optax.inject_hyperparams`, would ignore a new one.
         holds_rate = not self.factory.is_built_in and self.uses_rate(Optimizer.init, params)
         return arrays + [f"rate {self.peak_rate}"] * holds_rate
@@ -99,37 +88,6 @@ class Optimizer:
             return str(traced), repr(traced.consts)
 
         return program(self.peak_rate) != program(self.peak_rate / 2)
-
-
-def _is_key(x: Array) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
-def _like(x: Any, model: Any) -> Array:
-    model = jnp.asarray(model)
-    return x if _is_key(model) else jnp.broadcast_to(jnp.asarray(x, model.dtype), model.shape)
-
-
-def _to_arrays(state: Any) -> dict[str, Array]:
-    """Flattens an Optax state. Random keys and booleans become integers, which have checksums."""
-
-    def plain(x: Array) -> Array:
-        if _is_key(x):
-            return jax.random.key_data(x)
-        return x.astype(jnp.uint8 if x.dtype == bool else x.dtype)
-
-    return {str(i): plain(jnp.asarray(x)) for i, x in enumerate(jax.tree.leaves(state))}
-
-
-def _from_arrays(arrays: dict[str, Array], initial: Any) -> Any:
-    def restored(x: Array, model: Array) -> Array:
-        if _is_key(model):
-            return jax.random.wrap_key_data(x, impl=jax.random.key_impl(model))
-        return x.astype(model.dtype)
-
-    leaves, tree = jax.tree.flatten(initial)
-    leaves = [restored(arrays[str(i)], jnp.asarray(x)) for i, x in enumerate(leaves)]
-    return jax.tree.unflatten(tree, leaves)
 
 
 def state_shapes(optimizer: Optimizer, params: Params, layout: Layout) -> TrainState:

@@ -73,8 +73,8 @@ class Plugin:
                     f"it has no option {unknown[0]!r}; it has {', '.join(free) or 'none'}"
                 )
             if missing:
-                name, hint = missing[0], f", or use one of {', '.join(offered)}"
-                hint *= not self.is_built_in
+                name = missing[0]
+                hint = "" if self.is_built_in else f", or use one of {', '.join(offered)}"
                 raise ValueError(f"nothing supplies {name!r}; end the value with :{name}=N{hint}")
 
     @contextlib.contextmanager

@@ -106,9 +106,8 @@ class _Run:
         self, start: Boundary, pretrained: Pretrained, identity: Progress, settings: SettingsLog
     ) -> Boundary:
         engine, learner = self.builder.engine, self.builder.learner(pretrained, start.step)
-        cadence = self.cadence
         recorder = Recorder(
-            cadence=cadence,
+            cadence=self.cadence,
             learner=learner,
             evaluation=self.evaluation,
             callbacks=Callbacks(self.setup.algorithm.callbacks),
@@ -116,11 +115,11 @@ class _Run:
             identity=identity | {"history": dataclasses.asdict(settings.history)},
             metrics=self._metrics(start.step),
             settings=settings,
-            bar=ProgressBar(start.step, cadence.last_step(start.step)),
+            bar=ProgressBar(start.step, self.cadence.last_step(start.step)),
             workdir=self.workdir,
         )
         with interrupts.watching(), contextlib.closing(recorder.bar):
-            end = train_steps(start, self.source, learner, engine, cadence, recorder)
+            end = train_steps(start, self.source, learner, engine, self.cadence, recorder)
             self.checkpoints.wait()
         return end
 

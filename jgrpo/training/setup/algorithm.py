@@ -61,9 +61,8 @@ def algorithm_of(config: Config, trained_shapes: Params) -> Algorithm:
 
     plugins = loss, estimator.function, optimizer.factory
     hashes = {plugin.key: plugin.sha256 for plugin in plugins if not plugin.is_built_in}
-    if (
-        callbacks
-    ):  # A change restarts a stopped run, so counters and the rest of a file are ignored.
+    # A changed callback restarts a stopped run, so only its body and defaults count.
+    if callbacks:
         hashes["callbacks"] = " ".join(callback.body_sha256 for callback in callbacks)
     return Algorithm(objective, estimator, optimizer, callbacks, needs_reference, hashes)
 
