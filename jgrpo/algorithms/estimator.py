@@ -59,8 +59,11 @@ class Estimator(NamedTuple):
     function: Plugin
     eps: float
 
-    def advantages(self, groups: Sequence[Scores], step: int) -> list[list[float]]:
-        """Returns each response's advantage, which is 0 if it has no reward."""
+    def advantages(self, groups: Sequence[Scores], step: int, start: int = 0) -> list[list[float]]:
+        """Returns each response's advantage, which is 0 if it has no reward.
+
+        The groups before `start` get none, and count only in the batch's statistics.
+        """
         if not groups:
             return []
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Of NaN and 0 / 0.
@@ -73,7 +76,7 @@ class Estimator(NamedTuple):
                 "step": step,
                 "eps": self.eps,
             }
-            return [self._of_group(group, shared).tolist() for group in groups]
+            return [self._of_group(group, shared).tolist() for group in groups[start:]]
 
     def _of_group(self, group: Scores, shared: dict) -> Float[np.ndarray, " G"]:
         rewards, advantages = _floats(group.rewards), np.zeros(len(group.rewards), np.float32)

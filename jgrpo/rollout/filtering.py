@@ -37,10 +37,12 @@ class Filter(NamedTuple):
     mask_tools: bool = True
     format_weight: float = 0.0  # What the format adds to a reward.
 
-    def advantages(self, batch: Sequence[ScoredGroup], step: int) -> list[list[float]]:
+    def advantages(
+        self, batch: Sequence[ScoredGroup], step: int, start: int = 0
+    ) -> list[list[float]]:
         """Only the leader runs the estimator, so the hosts agree even if it is random."""
         return hosts.from_leader(
-            lambda: self.estimator.advantages([self._scores(group) for group in batch], step)
+            lambda: self.estimator.advantages(list(map(self._scores, batch)), step, start)
         )
 
     def _scores(self, group: ScoredGroup) -> Scores:

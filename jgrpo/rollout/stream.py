@@ -88,18 +88,21 @@ class Stream(BatchSource[Rollouts]):
     def next_batch(self, version: int) -> Rollouts:
         self._collector.begin(version)
         verdicts: list[Verdict] = []
-        excluded = 0
+        excluded = before_refill = 0
         while (wanted := self._wanted(verdicts)) and not self.is_exhausted:
             self._draw(wanted + self._config.async_steps * self._size)
             taken = self._collector.take(wanted)
             batch = [verdict.scored for verdict in verdicts] + [scored for _, scored in taken]
-            advantages = self._filter.advantages(batch, version + 1)
-            verdicts = list(map(self._revised, verdicts, advantages))
-            for (entry, scored), values in zip(taken, advantages[len(verdicts) :], strict=True):
+            before_refill = len(verdicts)
+            advantages = self._filter.advantages(batch, version + 1, start=before_refill)
+            for (entry, scored), values in zip(taken, advantages, strict=True):
                 verdicts.append(verdict := self._filter.judge(entry.draw, scored, values))
                 self._buffer.retire(entry, _STATUSES.get(verdict.outcome, Status.FILTERED))
                 excluded += self._exclude_if_solved(verdict)
                 self._curriculum.see(entry.draw, scored)
+        if before_refill:
+            advantages = self._filter.advantages(batch, version + 1)
+            verdicts = list(map(self._revised, verdicts, advantages))
         self._collector.end()
         self._report_shortfall(verdicts, version + 1)
         metrics = step_metrics(verdicts, self._collector, version=version, size=self._size)
@@ -107,7 +110,7 @@ class Stream(BatchSource[Rollouts]):
         return Rollouts(verdicts, metrics)
 
     def _revised(self, verdict: Verdict, advantages: Sequence[float]) -> Verdict:
-        """Updates advantages after a refill changed the batch's statistics. Outcomes are final."""
+        """Updates advantages after refills changed the batch's statistics. Outcomes are final."""
         revised = self._filter.judge(verdict.draw, verdict.scored, advantages)
         return revised if revised.outcome == verdict.outcome else verdict
 

@@ -271,3 +271,17 @@ def test_refills_share_the_statistics_of_the_whole_batch():
 def test_a_group_is_filtered_if_rewards_are_equal_and_advantages_zero(advantages, rewards, outcome):
     (verdict,) = make([rewards], Chaos(), advantages=advantages).next_batch(0).verdicts
     assert verdict.outcome == outcome
+
+
+def test_many_refills_estimate_each_group_at_most_twice():
+    calls = []
+
+    def counted(rewards):
+        calls.append(rewards)
+        return rewards - rewards.mean()
+
+    stream = make(
+        [ZERO] * 8 + [MIXED] * 2, Chaos(), size=2, advantages=counted, active_sampling=True
+    )
+    verdicts = stream.next_batch(0).verdicts
+    assert len(verdicts) > 6 and len(calls) <= 2 * len(verdicts)
