@@ -10,8 +10,7 @@ import optax
 from optax import GradientTransformation
 from optax.contrib import MuonDimensionNumbers
 
-# Muon's updates are scaled to the typical RMS of AdamW's, so that a learning rate suits both
-# (arXiv 2502.16982).
+# Muon's updates are scaled to the RMS that AdamW's have in a long run (arXiv 2502.16982).
 _ADAM_RMS = 0.2
 
 

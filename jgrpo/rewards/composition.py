@@ -23,7 +23,7 @@ def max_score(config: RewardConfig, terms: Sequence[Term]) -> float:
     """Returns the reward that counts as solved. Penalties and all-None terms add nothing to it."""
     scored = (term for term in terms if any(score is not None for score in term.scores))
     best = sum(term.weight * term.best for term in scored if term.weight > 0)
-    return best + config.format_weight * (config.format == "add")
+    return best + config.format_bonus
 
 
 def reward(
@@ -38,7 +38,7 @@ def reward(
     total = math.fsum(t.weight * x for t in terms if isinstance(x := t.scores[index], float | int))
     if config.format == "gate" and not has_format:
         return min(total, 0.0)  # A bad format forfeits a reward, but not a penalty.
-    return total + config.format_weight * (config.format == "add" and has_format)
+    return total + config.format_bonus * has_format
 
 
 def overlong_term(config: RewardConfig, lengths: Sequence[int], limit: int) -> Term:

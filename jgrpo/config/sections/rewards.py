@@ -63,6 +63,11 @@ class RewardConfig:
         return parse_functions(self.function, "reward.function", options=options, numbered=True)
 
     @property
+    def format_bonus(self) -> float:
+        """What the right format adds to a reward."""
+        return self.format_weight if self.format == "add" else 0.0
+
+    @property
     def weight_of_verifiers(self) -> float:
         return float(not self.functions) if self.verifier_weight is None else self.verifier_weight
 

@@ -151,7 +151,7 @@ class GrpoBuilder(Builder[GrpoSetup]):
             config.stream.filter_equal_rewards,
             config.stream.mask_truncated_completions,
             config.tools.mask_output,
-            config.reward.format_weight * (config.reward.format == "add"),
+            config.reward.format_bonus,
         )
 
     def learner(self, pretrained: Pretrained, steps_done: int) -> _Learner:
