@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jgrpo.system.errors import exit_on_error
+from jgrpo.workdir.comparison import is_comparison
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -13,7 +14,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         description="Write one HTML page with the curves, warnings, times and responses of runs, "
         "which may still be going.",
     )
-    parser.add_argument("workdirs", metavar="RUN", type=Path, nargs="+", help="a run's workdir")
+    parser.add_argument(
+        "workdirs", metavar="RUN", type=Path, nargs="+", help="a run's workdir, or one comparison's"
+    )
     parser.add_argument(
         "--output", type=Path, help="the page (default: RUN/report.html; for several, report.html)"
     )
@@ -22,9 +25,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     given = parser.parse_args(argv)
     with exit_on_error():
-        from jgrpo.reporting.page import write_report  # Imported late to keep --help fast.
+        # Imported late to keep --help fast.
+        from jgrpo.reporting.comparison import write_comparison
+        from jgrpo.reporting.page import write_report
 
-        write_report(given.workdirs, given.output, given.groups)
+        if len(given.workdirs) == 1 and is_comparison(given.workdirs[0]):
+            print(write_comparison(given.workdirs[0], given.output))
+        else:
+            write_report(given.workdirs, given.output, given.groups)
 
 
 if __name__ == "__main__":

@@ -152,7 +152,8 @@ def test_a_command_takes_its_flags(finished, monkeypatch, module, given):
         raise Accepted
 
     monkeypatch.setattr(runtime, "configure_process", begin)
-    monkeypatch.setattr("jgrpo.reporting.page.render", begin)
+    monkeypatch.setattr("jgrpo.reporting.html.write_page", begin)
+    monkeypatch.setattr("jgrpo.comparison.runner.complete", begin)
     Path("experiments").symlink_to(ROOT / "experiments")
     Path("my_run.py").write_text(*blocks(ROOT / "docs/configuration.md", "python"))
     for name in ("quickstart", "mine", "lora"):

@@ -19,7 +19,7 @@ from jgrpo.config.validation import validate
 from jgrpo.system import InputError, log
 from jgrpo.system.userfiles import describe, load_function
 
-_TRAINERS = {
+TRAINERS = {
     "train": "Train a language model with GRPO.",
     "jeton.train": "Distil written reasoning into jetons; see the keys of jeton.",
 }
@@ -27,7 +27,7 @@ _TRAINERS = {
 
 def parse_flags(argv: Sequence[str] | None, command: str = "train") -> tuple[Config, Path]:
     """Returns the validated config and the workdir of a training command."""
-    description = f"{_TRAINERS[command]} The same command again resumes."
+    description = f"{TRAINERS[command]} The same command again resumes."
     config, arguments = parse_config(argv, command=command, description=description)
     return config, local_workdir(arguments.workdir, "--workdir")
 

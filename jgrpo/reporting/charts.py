@@ -2,7 +2,8 @@
 
 import io
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 
 import matplotlib
 import numpy as np
@@ -11,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from jgrpo.reporting.seeds import Band
 from jgrpo.workdir.lines import Line, number
 
 Runs = Mapping[str, Sequence[Line]]  # Each run's lines of metrics, by the run's name.
@@ -18,6 +20,10 @@ Runs = Mapping[str, Sequence[Line]]  # Each run's lines of metrics, by the run's
 CURVES = {
     "reward/mean": "Training reward",
     "eval/accuracy": "Held-out accuracy",
+    "eval/loss": "Held-out loss",
+    "eval/token_accuracy": "Held-out token accuracy",
+    "eval/teacher_kl": "Held-out KL to the teacher",
+    "teacher/kl": "KL to the teacher",
     "response/mean_length": "Tokens in a response",
     "response/truncated": "Truncated responses",
     "reward/equal_groups": "Groups of equal rewards",
@@ -31,12 +37,42 @@ CURVES = {
 }
 HISTOGRAMS = {"hist/length": "Tokens in a response", "hist/solve_rate": "Solve rate of a group"}
 
-_SHARES = "eval/accuracy", "response/truncated", "reward/equal_groups"
+_SHARES = "accuracy", "truncated", "equal_groups"  # Endings of the metrics shown as percentages.
+_OF_A_SOURCE = re.compile(r"eval/source/(.+)/(accuracy|loss|teacher_kl)")
 _SIZE = 4.0, 2.6  # Inches, of one plot.
 
 
 def color(run: int) -> str:
     return matplotlib.colors.to_hex(matplotlib.colormaps["tab10"](run % 10))
+
+
+def title_of(name: str) -> str:
+    """The title of a metric's plot, or an empty string for a metric that reports do not draw."""
+    if match := _OF_A_SOURCE.fullmatch(name):
+        return f"{CURVES[f'eval/{match[2]}']} on {match[1]}"
+    return CURVES.get(name, "")
+
+
+def is_share(name: str) -> bool:
+    return name.endswith(_SHARES)
+
+
+def drawable(runs: Iterable[Sequence[Line]], more: Iterable[str] = ()) -> list[str]:
+    """The metrics to draw that have values. Several held-out sources each get their own."""
+    lines = [line for run in runs for line in run]
+    of_sources = {
+        name: match[1] for line in lines for name in line if (match := _OF_A_SOURCE.fullmatch(name))
+    }
+    names = [*more, *CURVES, *(of_sources if len(set(of_sources.values())) > 1 else ())]
+    return [name for name in dict.fromkeys(names) if points(lines, name)]
+
+
+def _label(plot: Axes, name: str, axis: str = "Step") -> None:
+    plot.set_title(title_of(name) or name, parse_math=False)
+    plot.set_xlabel(axis)
+    plot.xaxis.set_major_locator(MaxNLocator(6, integer=axis == "Step", min_n_ticks=1))
+    if is_share(name):
+        plot.yaxis.set_major_formatter(PercentFormatter(1))
 
 
 def _plots(count: int) -> tuple[Figure, list[Axes]]:
@@ -66,11 +102,21 @@ def curves(runs: Runs, names: Sequence[str], format: str) -> bytes:
             if xy := points(lines, name):
                 marker = "." if len(xy) <= 50 else ""
                 plot.plot(*zip(*xy, strict=True), color=color(run), marker=marker, linewidth=1.3)
-        plot.set(title=CURVES[name], xlabel="Step")
-        plot.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-        if name in _SHARES:
-            plot.yaxis.set_major_formatter(PercentFormatter(1))
+        _label(plot, name)
     return _image(figure, format)
+
+
+def bands(name: str, by_step: Sequence[Band | None], by_time: Sequence[Band | None]) -> bytes:
+    """Draws each variant's mean and interval, against steps and against time, as SVG."""
+    figure, plots = _plots(2)
+    plots[1].sharey(plots[0])
+    for plot, own, axis in zip(plots, (by_step, by_time), ("Step", "Seconds"), strict=True):
+        for index, (x, (mean, margin)) in ((i, band) for i, band in enumerate(own) if band):
+            style = {"color": color(index), "marker": "." if len(x) <= 50 else ""}
+            plot.plot(x, mean, linewidth=1.3, **style)
+            plot.fill_between(x, mean - margin, mean + margin, color=color(index), alpha=0.12, lw=0)
+        _label(plot, name, axis)
+    return _image(figure, "svg")
 
 
 def pooled(histograms: Sequence[Line], edges: Float[np.ndarray, "E"]) -> Float[np.ndarray, "E-1"]:

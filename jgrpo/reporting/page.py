@@ -1,25 +1,21 @@
-"""The report: one self-contained HTML page, in which all text from a run is escaped."""
+"""The report on one run, or on several side by side."""
 
-import base64
 import collections
 import math
-import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 
 from jgrpo.config.keys import flatten
-from jgrpo.reporting import charts, symptoms
+from jgrpo.reporting import charts, html, symptoms
 from jgrpo.reporting.groups import Group, sample_groups
-from jgrpo.system import InputError, os_errors_as
+from jgrpo.system import InputError
 from jgrpo.system.terminal import printable
 from jgrpo.workdir.folder import recorded_settings
 from jgrpo.workdir.lines import Line, number, read_metrics
 
-_START = b"<title>jgrpo: "  # Identifies a file as a report, which may be overwritten.
 _IN_A_STEP = {
     "time/sample": "Sampling",
     "time/score": "Scoring",
@@ -28,7 +24,7 @@ _IN_A_STEP = {
     "time/sync": "Sending weights",
 }
 _AFTER_A_STEP = {"time/eval": "Evaluation", "time/checkpoint": "Checkpoints"}
-_NUMBERS = {"step", *charts.CURVES, *symptoms.METRICS, *_IN_A_STEP, *_AFTER_A_STEP}
+_NUMBERS = {"step", *symptoms.METRICS, *_IN_A_STEP, *_AFTER_A_STEP}
 
 
 class Record(NamedTuple):
@@ -59,9 +55,10 @@ class Record(NamedTuple):
         return values[:1] + values[1:][-1:]
 
 
-def _checked(line: Line, workdir: Path) -> Line:
+def _checked(line: Line, workdir: Path, more: Collection[str]) -> Line:
     """Returns the metrics of a line that the page uses. Raises if one is malformed."""
-    kept = {name: value for name, value in line.items() if name in _NUMBERS}
+    wanted = _NUMBERS.union(more).difference(charts.HISTOGRAMS)
+    kept = {name: x for name, x in line.items() if name in wanted or charts.title_of(name)}
     wrong = [n for n, value in kept.items() if value is not None and math.isnan(number(kept, n))]
     for name in charts.HISTOGRAMS.keys() & line.keys():
         try:
@@ -79,13 +76,16 @@ def _checked(line: Line, workdir: Path) -> Line:
     return kept
 
 
-def read_records(workdirs: Sequence[Path], groups: int) -> list[Record]:
-    """Reads each run. A run is named after its folder, or after its path if two names clash."""
+def read_records(workdirs: Sequence[Path], groups: int, more: Collection[str] = ()) -> list[Record]:
+    """Reads each run, with the metrics that reports show and `more`.
+
+    A run is named after its folder, or after its path if two names clash.
+    """
     names = collections.Counter(workdir.resolve().name for workdir in workdirs)
     records = []
     for workdir in workdirs:
         settings, name = flatten(recorded_settings(workdir)), workdir.resolve().name
-        if not (lines := [_checked(line, workdir) for line in read_metrics(workdir)]):
+        if not (lines := [_checked(line, workdir, more) for line in read_metrics(workdir)]):
             raise InputError(f"{workdir} has no metrics yet")
         name = name if names[name] == 1 else str(workdir)
         found = symptoms.findings(lines)
@@ -93,43 +93,20 @@ def read_records(workdirs: Sequence[Path], groups: int) -> list[Record]:
     return records
 
 
-def _data_url(svg: bytes) -> str:
-    return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
-
-
-def render(records: Sequence[Record]) -> bytes:
+def _write(records: Sequence[Record], output: Path) -> None:
     runs = {record.name: record.lines for record in records}
-    curves = {
-        name: _data_url(charts.curves(runs, [name], "svg"))
-        for name in charts.CURVES
-        if any(charts.points(lines, name) for lines in runs.values())
-    }
+    names = charts.drawable(runs.values())
     drawn = {name: charts.histograms(runs, name, "svg") for name in charts.HISTOGRAMS}
-    keys = dict.fromkeys(key for record in records for key in record.settings)
-    settings = {key: [record.settings.get(key) for record in records] for key in keys}
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = templates.get_template("page.html").render(
+    html.write_page(
+        output,
+        "page.html",
         records=records,
-        color=charts.color,
-        curves=curves,
-        histograms={name: _data_url(svg) for name, svg in drawn.items() if svg},
-        differences={key: row for key, row in settings.items() if row.count(row[0]) < len(row)},
+        curves={name: html.data_url(charts.curves(runs, [name], "svg")) for name in names},
+        histograms={name: html.data_url(svg) for name, svg in drawn.items() if svg},
+        differences=html.differences([record.settings for record in records]),
         outcomes=sorted({group.outcome for record in records for group in record.groups}),
         window=symptoms.WINDOW,
-        nonce=secrets.token_hex(16),
     )
-    return page.encode(errors="backslashreplace")  # A text may hold half a surrogate pair.
-
-
-def _is_a_report(path: Path) -> bool:
-    with path.open("rb") as file:
-        return _START in file.read(1024)
 
 
 def write_report(workdirs: Sequence[Path], output: Path | None, groups: int) -> None:
@@ -140,11 +117,7 @@ def write_report(workdirs: Sequence[Path], output: Path | None, groups: int) -> 
 
     records = read_records(workdirs, groups)
     output = output or (workdirs[0] if len(workdirs) == 1 else Path()) / "report.html"
-    with os_errors_as(InputError, f"cannot write {output}"):
-        if output.exists() and not _is_a_report(output):
-            raise InputError(f"{output} is not a report; remove it, or choose another --output")
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_bytes(render(records))
+    _write(records, output)
     for record in records:
         for name, text, first, _ in record.findings:
             print(printable(f"warning: {record.name}, at step {first}: {name}: {text}"))

@@ -21,6 +21,7 @@ from jgrpo.reporting import accuracy
 from jgrpo.rollout.evaluation import summarise
 from jgrpo.rollout.scored import ScoredGroup, by_source
 from jgrpo.system import InputError, hosts, interrupts, log, runtime
+from jgrpo.system.durable import write_record
 from jgrpo.training import console
 from jgrpo.training.builder import warn_of_idle_keys
 from jgrpo.training.identity import check_hosts_agree
@@ -30,7 +31,6 @@ from jgrpo.training.setup.model import on_devices
 from jgrpo.training.setup.out_of_memory import advice
 from jgrpo.training.weights.origins import origin_of
 from jgrpo.workdir.folder import lock, recorded_settings
-from jgrpo.workdir.history import write_record
 from jgrpo.workdir.records import append_lines, request_info
 
 _RESULTS, _RESPONSES = "results.json", "responses.jsonl"

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import secrets
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,8 @@ from typing import Any
 from flax.traverse_util import unflatten_dict
 
 from jgrpo.config.recorded import settings_in
-from jgrpo.system import InputError, RunError, hosts, log, os_errors_as
-from jgrpo.system.durable import replace_file
+from jgrpo.system import InputError, hosts, log
+from jgrpo.system.durable import write_record
 from jgrpo.system.userfiles import read_json
 from jgrpo.workdir.checkpoints import Progress
 from jgrpo.workdir.lines import read_metrics
@@ -112,11 +111,6 @@ class SettingsLog:
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
         hosts.from_leader(lambda: write_record(self._workdir / name, content))
-
-
-def write_record(path: Path, content: dict[str, Any]) -> None:
-    with os_errors_as(RunError, f"cannot write to {path.parent}"):
-        replace_file(path, f"{json.dumps(content, indent=2)}\n".encode())
 
 
 def check_for_updates(workdir: Path, history: History, is_untrained: bool) -> None:

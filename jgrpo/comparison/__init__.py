@@ -1,0 +1,1 @@
+"""Running variants of a configuration over several seeds: `python -m jgrpo.compare`."""
