@@ -76,8 +76,25 @@ def load(name: str | Path) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
 
 
+def shared_arguments(config: Config, folder: str) -> dict[str, Any]:
+    """The arguments of any TRL trainer: the run's optimizer, on a CPU, with no output."""
+    return {
+        "output_dir": folder,
+        "use_cpu": True,
+        "bf16": False,
+        "optim": {"adamw": "adamw_torch", "sgd": "sgd"}[config.optimizer.kind],
+        "learning_rate": config.optimizer.learning_rate,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": config.optimizer.max_grad_norm,
+        "report_to": "none",
+        "save_strategy": "no",
+        "logging_strategy": "no",
+        "disable_tqdm": True,
+    }
+
+
 def trainer_of(config: Config, steps: list[Step], folder: str, **changes: Any) -> Any:
-    rollout, optimizer, epochs = config.rollout, config.optimizer, config.trainer.epochs
+    rollout, epochs = config.rollout, config.trainer.epochs
     is_rloo = config.loss.kind == "rloo"
     cap = config.loss.importance_cap
     has_weights = bool(config.lag or config.loss.importance_mode != "token_truncate")
@@ -107,9 +124,6 @@ def trainer_of(config: Config, steps: list[Step], folder: str, **changes: Any) -
         return {theirs: current(trainer.state, ours) for theirs, ours in names.items()}
 
     arguments = (trl.RLOOConfig if is_rloo else trl.GRPOConfig)(
-        output_dir=folder,
-        use_cpu=True,
-        bf16=False,
         per_device_train_batch_size=len(steps[0]),
         num_generations=rollout.group_size,
         num_iterations=epochs,
@@ -117,14 +131,7 @@ def trainer_of(config: Config, steps: list[Step], folder: str, **changes: Any) -
         max_completion_length=rollout.max_new_tokens,
         temperature=rollout.temperature,
         reward_weights=weights,
-        optim={"adamw": "adamw_torch", "sgd": "sgd"}[optimizer.kind],
-        learning_rate=optimizer.learning_rate,
-        lr_scheduler_type="constant",
-        max_grad_norm=optimizer.max_grad_norm,
-        report_to="none",
-        save_strategy="no",
-        logging_strategy="no",
-        disable_tqdm=True,
+        **shared_arguments(config, folder),
         **{"beta": config.loss.kl_coef} | method_arguments(config) | changes,
     )
     count = len(steps) * rollout.prompts_per_step
@@ -135,22 +142,23 @@ def trainer_of(config: Config, steps: list[Step], folder: str, **changes: Any) -
 
 
 def compare(workdir: Path, **changes: Any) -> dict[str, float]:
-    """The cosine between the two changes of the weights, and the size of jgrpo's over TRL's.
-
-    `changes` override TRL's arguments, to see how far another method would be.
-    """
+    """`changes` override TRL's arguments, to see how far another method would be."""
     config = make_config(json.loads((workdir / "config.json").read_text()))
     files = sorted(workdir.glob("traces/run_rollouts_*.jsonl"))
     traces = [trace for file in files for _, trace in read_lines(file)]
     steps = [[t for t in traces if t["step"] == n] for n in range(1, traces[-1]["step"] + 1)]
+    with tempfile.TemporaryDirectory() as folder:
+        return agreement(trainer_of(config, steps, folder, **changes), workdir)
+
+
+def agreement(trainer: Any, workdir: Path) -> dict[str, float]:
+    """Trains, and returns the cosine of the two changes of the weights, and their sizes' ratio."""
 
     def flat(model: Any) -> torch.Tensor:
         return torch.cat([p.detach().flatten() for _, p in sorted(model.named_parameters())])
 
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = trainer_of(config, steps, folder, **changes)
-        start = flat(trainer.model)
-        trainer.train()
+    start = flat(trainer.model)
+    trainer.train()
     export = load(workdir / "export")
     ours, theirs = ((flat(model) - start).double() for model in (export, trainer.model))
     cosine = ours @ theirs / ours.norm() / theirs.norm()

@@ -18,11 +18,12 @@ from jgrpo.config.validation import validate
 from jgrpo.policy import Policy, policy_of
 from jgrpo.system import InputError, hosts
 from jgrpo.system.errors import REPORTED
-from jgrpo.training.kinds import grpo
+from jgrpo.training.kinds import grpo, sft
 from jgrpo.training.process import prepared
 from jgrpo.training.setup.model import on_devices
 from jgrpo.training.weights.origins import origin_of
 from jgrpo.workdir.folder import is_workdir
+from jgrpo.workdir.kept import Step
 from jgrpo.workdir.lines import read_metrics
 
 Result = TypeVar("Result")
@@ -50,6 +51,7 @@ def fit(
     callbacks: Any = None,
     preset: str | Path = "base",
     config: Keys | None = None,
+    supervised: bool = False,
 ) -> Run:
     """Trains as `python -m jgrpo.train` does. An interrupt saves, and the same call resumes.
 
@@ -63,6 +65,7 @@ def fit(
       callbacks: A function or a list of them, called after each step and each evaluation.
       preset: A preset's name or a config file, for the settings that are not given here.
       config: Other keys, dotted or nested, such as `{"num_steps": 20, "lora.rank": 16}`.
+      supervised: Train on the replies in `data`, as `python -m jgrpo.sft` does.
 
     Raises:
       InputError: For a mistake in the settings, the data, the model or the reward.
@@ -77,22 +80,23 @@ def fit(
 
     def train() -> Run:
         settings = _settings(str(preset), _flat(config), named)
+        validate(settings, trainer="sft" if supervised else "train")
         folder = local_workdir(workdir, "workdir")
         with prepared(settings):
-            snapshot = grpo.train(settings, folder)
+            snapshot = (sft if supervised else grpo).train(settings, folder)
             metrics = hosts.from_leader(lambda: list(read_metrics(folder)))
         return Run(folder, policy_of(settings, snapshot), metrics)
 
     return _without_frames(train, "the same call resumes from the last checkpoint")
 
 
-def load(source: str | Path, *, step: int | None = None, config: Keys | None = None) -> Policy:
+def load(source: str | Path, *, step: Step = None, config: Keys | None = None) -> Policy:
     """Loads a policy from a model's files or from a run's checkpoint.
 
     Args:
       source: A hub id, a model's folder or a run's workdir. A policy from a workdir uses that
         run's chat template, system prompt, stop strings and tools.
-      step: The step of the checkpoint to load. The default is the newest.
+      step: The step of the checkpoint to load, or "best". The default is the newest.
       config: Keys that affect a policy, such as `{"mesh.tensor": 2}` or `{"lora.adapter": ...}`.
     """
 
@@ -126,9 +130,7 @@ def _settings(preset: str, given: dict[str, Any], named: dict[str, Any]) -> Conf
     values = flatten(starting_point(preset))
     if given.keys() & {"num_steps", "num_epochs"}:  # Either key replaces the preset's length.
         values |= {"num_steps": None, "num_epochs": None}
-    settings = make_config(values | given | named)
-    validate(settings)
-    return settings
+    return make_config(values | given | named)
 
 
 def _without_frames(work: Callable[[], Result], after_interrupt: str) -> Result:

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from jgrpo.config.flags import read_flags
+from jgrpo.config.flags import parse_step, read_flags
 from jgrpo.config.inference import machine_config
 from jgrpo.config.keys import flatten
 from jgrpo.config.schema import KEYS
-from jgrpo.system import InputError
 from jgrpo.system.errors import exit_on_error
 from jgrpo.training.process import prepared
 from jgrpo.workdir.folder import check_workdir
@@ -20,7 +19,7 @@ _DESCRIPTION = (
 _KEPT_FROM_RUN = "model.name", "model.revision", "lora.", "data.date", "data.templated"
 _FLAGS = {
     "workdir": "a run, whose checkpoint is evaluated",
-    "step": "which checkpoint (default: the newest)",
+    "step": "a checkpoint's step, or best (default: the newest)",
     "output": "the folder for the results (default: WORKDIR/eval-STEP, or runs/eval-MODEL)",
 }
 
@@ -28,8 +27,7 @@ _FLAGS = {
 @exit_on_error("interrupted; there are no results")
 def main(argv: Sequence[str] | None = None) -> None:
     settings, flagged, arguments = read_flags(argv, "evaluate", _DESCRIPTION, _FLAGS)
-    if not (arguments.step is None or arguments.step.isdecimal()):
-        raise InputError(f"--step must be a whole number, not {arguments.step!r}")
+    step = parse_step(arguments.step)
     workdir, output = (x and Path(x).expanduser() for x in (arguments.workdir, arguments.output))
     values, has_preset = flatten(settings), arguments.config != "base"
     given = {
@@ -45,7 +43,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     with prepared(machine_config(given)):
         from jgrpo.training.evaluate import evaluate
 
-        step = None if arguments.step is None else int(arguments.step)
         evaluate(given, flagged, workdir, step, output)
 
 

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from jgrpo.config.flags import parse_step
 from jgrpo.config.keys import keys_of
 from jgrpo.config.sections.outputs import ExportConfig
 from jgrpo.system.errors import exit_on_error
@@ -16,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         description="Write a checkpoint as a Hugging Face folder, with its tokenizer.",
     )
     parser.add_argument("--workdir", type=Path, required=True, help="the run's folder")
-    parser.add_argument("--step", type=int, help="which checkpoint (default: the newest)")
+    parser.add_argument("--step", help="a checkpoint's step, or best (default: the newest)")
     parser.add_argument("--output", type=Path, help="a new folder (default: WORKDIR/export-STEP)")
     for key in keys_of(ExportConfig):
         parser.add_argument(
@@ -24,10 +25,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
     given = parser.parse_args(argv)
     with exit_on_error(), prepared(None):
-        from jgrpo.training.export import export_checkpoint
+        from jgrpo.training.weights.export import export_checkpoint
 
         settings = ExportConfig(given.dtype, given.format)
-        export_checkpoint(given.workdir, given.step, given.output, settings)
+        export_checkpoint(given.workdir, parse_step(given.step), given.output, settings)
 
 
 if __name__ == "__main__":

@@ -90,6 +90,17 @@ def train(flags):
 
 
 @pytest.fixture(scope="session")
+def fine_tune(tiny_folder, files):
+    from jgrpo.training.kinds import sft
+
+    def go(folder, *more, data=files / "chats.jsonl", **options):
+        sft.train(*parse_flags(runs.sft_flags(tiny_folder, folder, data, *more, **options), "sft"))
+        return runs.lines(folder / "metrics.jsonl")
+
+    return go
+
+
+@pytest.fixture(scope="session")
 def finished(train, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
     train(folder, "num_steps=20", "eval.every=8", "checkpoint.every=6")

@@ -71,9 +71,18 @@ EVERYTHING = [
 ]
 
 
+def chat(n):
+    """A conversation of one or two exchanges, which ends in the answer 7."""
+    texts = [f"{n}+1=", f"{n + 1}"] * (n % 2) + [f"{n}+{'1' * (n % 7)}=", "7"]
+    return [{"role": ["user", "assistant"][i % 2], "content": t} for i, t in enumerate(texts)]
+
+
 def write_files(folder):
     for name, numbers in [("train", range(10)), ("eval", range(10, 16)), ("many", range(60))]:
         rows = [{"prompt": f"{n}+{'1' * (n % 7)}=", "answer": "7"} for n in numbers]
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for name, numbers in [("chats", range(14)), ("other_chats", range(14, 19))]:
+        rows = [{"messages": chat(n), "answer": "7"} for n in numbers]
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "rewards.py").write_text(REWARDS)
     return folder
@@ -103,6 +112,13 @@ def flags(model, files, folder, *more, reward="sevens", mesh="1x1x1"):
     return [f"--workdir={folder}", *(f"--config.{setting}" for setting in settings)]
 
 
+def sft_flags(model, folder, train, *more, mesh="1x1x1"):
+    settings = [f"model.name={model}", "model.dtype=float32", f"data.train={train}"]
+    settings += "sft.batch_size=4", "trainer.pack_length=64", "optimizer.learning_rate=1e-2"
+    settings += *(on_mesh(mesh) if mesh else ()), *more
+    return [f"--workdir={folder}", *(f"--config.{setting}" for setting in settings)]
+
+
 def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
@@ -113,8 +129,11 @@ def outcome(folder):
         {name: value for name, value in line.items() if not name.startswith("time/")}
         for line in lines(folder / "metrics.jsonl")
     ]
-    traces = lines(folder / "traces/run_rollouts_000000.jsonl")
-    return metrics, traces, (folder / "export/model.safetensors").read_bytes()
+    traces = [
+        trace for path in folder.glob("traces/run_rollouts_*0.jsonl") for trace in lines(path)
+    ]
+    (weights,) = folder.glob("export/*.safetensors")
+    return metrics, traces, weights.read_bytes()
 
 
 def launch(arguments, *, module="jgrpo.train", **options):

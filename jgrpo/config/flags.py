@@ -8,6 +8,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
+from typing import Literal
 
 from absl import flags
 from ml_collections import ConfigDict, config_flags
@@ -21,6 +22,7 @@ from jgrpo.system.userfiles import describe, load_function
 
 TRAINERS = {
     "train": "Train a language model with GRPO.",
+    "sft": "Fine-tune a language model on given replies; see the keys of sft.",
     "jeton.train": "Distil written reasoning into jetons; see the keys of jeton.",
 }
 
@@ -40,13 +42,25 @@ def local_workdir(given: str | Path | None, name: str) -> Path:
     return Path(given).expanduser()
 
 
+def parse_step(text: str | None, name: str = "--step") -> int | Literal["best"] | None:
+    """Reads the choice of a checkpoint. None stands for the newest."""
+    if not text:
+        return None
+    if text == "best":
+        return "best"
+    try:
+        return int(text)
+    except ValueError:
+        raise InputError(f"{name} must be a whole number or best, not {text!r}") from None
+
+
 def parse_config(
     argv: Sequence[str] | None, *, command: str, description: str, **more_flags: str
 ) -> tuple[Config, argparse.Namespace]:
     """Returns the validated config and the other flags. `more_flags` maps names to help texts."""
     settings, _, arguments = read_flags(argv, command, description, more_flags)
     config = make_config(settings)
-    validate(config, is_jeton=command == "jeton.train")
+    validate(config, trainer=command if command in TRAINERS else "train")
     return config, arguments
 
 

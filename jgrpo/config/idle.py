@@ -1,17 +1,17 @@
 """Finds idle settings: keys that the user has set, but that have no effect on the run."""
 
 import operator
-import re
 from collections.abc import Iterator, Sequence, Set
 
 from jgrpo.algorithms.methods import METHODS
+from jgrpo.config.keys import replace_keys
+from jgrpo.config.misleading import ONE_UPDATE, has_ratios_of_one, misleading_values
 from jgrpo.config.schema import KEYS, Config
 from jgrpo.config.sections.rollout import PYTHON_TOOL
 from jgrpo.system import log
 
 _Disabled = tuple[str, list[str]]  # A reason, and the keys that have no effect because of it.
 
-_ONE_UPDATE = "there is one update a step (see trainer.minibatches and trainer.epochs)"
 _OVERLONG = ["reward.overlong_buffer", "reward.overlong_penalty"]
 
 
@@ -20,58 +20,19 @@ def _keys_in(section: str, but: Sequence[str] = ()) -> list[str]:
     return [path for path in KEYS if path.startswith(f"{section}.") and path not in excluded]
 
 
-def warn_of_idle_settings(config: Config, *, is_jeton: bool = False) -> None:
-    for line in idle_settings(config, is_jeton=is_jeton):
+def warn_of_idle_settings(config: Config, trainer: str = "train") -> None:
+    for line in idle_settings(config, trainer):
         log.warning("%s", line)
 
 
-def _has_ratios_of_one(config: Config) -> bool:
-    return config.trainer.is_on_policy and not config.atropos.url
-
-
-def _misleading_values(config: Config) -> Iterator[str]:
-    """Yields a warning for each value that does less than its name suggests."""
-    loss, twin = config.loss, config.loss.method.on_policy_twin
-    has_dual_clip = loss.function.is_built_in and "dual_clip" in loss.function.options
-    if has_dual_clip and _has_ratios_of_one(config):
-        yield f"dual_clip has no effect, because {_ONE_UPDATE}"
-    if twin and _has_ratios_of_one(config):
-        yield (
-            f"loss.kind={loss.kind} has the gradient of {twin}, because with one update a step "
-            "every ratio is 1; raise trainer.minibatches or trainer.epochs"
-        )
-    if loss.kl_coef and loss.kl_estimator == "k1":
-        yield (
-            "loss.kl_estimator=k1 does not hold the policy near the reference, because its "
-            "expected gradient is 0; k2 and ratio_k1 have the KL's gradient"
-        )
-    if not config.optimizer.learning_rate and config.num_steps != 0:
-        yield "optimizer.learning_rate is 0, so no step changes the weights"
-
-
-def _literal_escapes(config: Config) -> list[str]:
-    """Returns a warning for each `\\n` or similar that a shell passed on as two characters.
-
-    In a prompt, `\\n` before a lowercase letter is ignored: `\\neq` is more likely LaTeX.
-    """
-    texts = [("rollout.stop", text, r"\\[nrt]") for text in config.rollout.stop]
-    texts += [
-        (key, operator.attrgetter(key)(config), r"\\n(?![a-z])")
-        for key in ("data.system_prompt", "jeton.prompt_template")
-    ]
-    return [
-        f"{key} holds a backslash and a letter, and not the character that {match[0]} stands for; "
-        f"in bash or zsh, write --config.{key}=$'{text if len(text) < 60 else '...'}'"
-        for key, text, pattern in texts
-        if (match := re.search(pattern, text))
-    ]
-
-
-def idle_settings(config: Config, *, is_jeton: bool = False) -> list[str]:
+def idle_settings(config: Config, trainer: str = "train") -> list[str]:
     """Returns a warning for each key that differs from its default but has no effect."""
+    is_jeton = trainer == "jeton.train"
     disabled = [*_by_jeton(config, is_jeton), *_by_atropos(config), *_by_others(config, is_jeton)]
     disabled += _by_method(config)
-    return [*_idle(config, disabled), *_misleading_values(config), *_literal_escapes(config)]
+    if trainer != "sft":
+        disabled.append(("it is for python -m jgrpo.sft", _keys_in("sft")))
+    return [*_idle(config, disabled), *misleading_values(config, trainer)]
 
 
 def _by_method(config: Config) -> Iterator[_Disabled]:
@@ -82,8 +43,8 @@ def _by_method(config: Config) -> Iterator[_Disabled]:
     if loss.importance_cap == 0:
         yield "loss.importance_cap is 0", ["loss.importance_mode"]
     if loss.function.is_built_in:
-        if _has_ratios_of_one(config):
-            yield _ONE_UPDATE, ["loss.clip_low", "loss.clip_high"]
+        if has_ratios_of_one(config):
+            yield ONE_UPDATE, ["loss.clip_low", "loss.clip_high"]
         unused = [key for key, x in METHODS[loss.function.name]._asdict().items() if x is None]
         yield f"loss.kind={loss.kind} does not use it", [f"loss.{key}" for key in unused]
     if estimator.is_built_in and config.rollout.group_size == 1 and not config.atropos.url:
@@ -92,6 +53,10 @@ def _by_method(config: Config) -> Iterator[_Disabled]:
         yield f"{estimator} advantages are not divided by a deviation", ["loss.advantage_eps"]
     if optimizer.target not in ("adamw", "muon"):
         yield "it is for adamw and muon", ["optimizer.b1", "optimizer.b2", "optimizer.eps"]
+    if not config.teacher.name:
+        yield "teacher.name is empty", _keys_in("teacher")
+    elif config.reward.is_absent or not config.teacher.reward_weight:
+        yield "only the teacher gives advantages", ["loss.advantages", "loss.advantage_eps"]
     if not config.reward.overlong_buffer:
         yield "reward.overlong_buffer is 0", ["reward.overlong_penalty"]
 
@@ -115,6 +80,10 @@ def _by_others(config: Config, is_jeton: bool) -> Iterator[_Disabled]:
         yield "stream.async_steps is 0", ["stream.inflight_updates", "stream.max_staleness"]
     if not config.stream.active_sampling:
         yield "stream.active_sampling is off", ["stream.max_refills"]
+    if not config.best.metric:
+        yield "best.metric is empty", _keys_in("best")
+    if not config.best.patience:
+        yield "best.patience is unset", ["best.min_gain"]
     if not config.checkpoint.dir:
         yield "checkpoint.dir is empty", ["checkpoint.take_over"]
     if not (config.data.system_prompt or config.data.system_prompt_file or states_effort):
@@ -148,14 +117,33 @@ def _by_others(config: Config, is_jeton: bool) -> Iterator[_Disabled]:
         yield "reward.function is empty", ["reward.max_score"]
 
 
-def only_for_grpo(config: Config) -> list[str]:
-    """Returns a message for each key that is set although jeton training does not support it."""
-    sections = "vllm", "stream", "curriculum", "atropos", "rubrics", "tools", "loss", "traces"
+def _keys_of_grpo() -> list[str]:
+    """The keys that only training on sampled responses reads."""
+    sections = "vllm", "stream", "curriculum", "atropos", "rubrics", "loss", "teacher", "traces"
     paths = [path for section in sections for path in _keys_in(section)]
     paths += _keys_in("rollout", but=["max_new_tokens", "stop", "keep_special_tokens", "slots"])
-    paths += "trainer.minibatches", "trainer.epochs", "data.replace_system_prompt"
-    paths += _OVERLONG
+    return [*paths, "trainer.minibatches", "trainer.epochs", *_OVERLONG]
+
+
+def only_for_grpo(config: Config) -> list[str]:
+    """Returns a message for each key that is set although jeton training does not support it."""
+    paths = [*_keys_of_grpo(), *_keys_in("tools"), "data.replace_system_prompt"]
     return _idle(config, [("this is jeton training", paths)])
+
+
+def for_supervised_training(config: Config) -> Config:
+    """Warns of the keys that it does not read, and resets them. So a GRPO run's flags also work."""
+    paths = [*_keys_of_grpo(), "tools.mask_output", "data.max_prompt_tokens"]
+    for line in _idle(config, [("this is supervised training", paths)]):
+        log.warning("%s", line)
+    return replace_keys(config, {path: KEYS[path].default for path in paths})
+
+
+def idle_without_sampling(config: Config) -> list[str]:
+    """Returns warnings for supervised training whose evaluations sample no response."""
+    paths = [*_keys_in("eval", but=["every"]), *_keys_in("rollout")]
+    paths += _keys_in("reward", but=["verifier_weight"])
+    return _idle(config, [("no held-out row has an answer to check", paths)])
 
 
 def _by_jeton(config: Config, is_jeton: bool) -> Iterator[_Disabled]:

@@ -36,7 +36,7 @@ _SYSTEM_PROMPT = _keys("data.system_prompt")  # The text and the file, of which 
 
 def _checked(values: Mapping[str, Any]) -> Config:
     config = make_config(values)
-    validate(config, trains=False)
+    validate(config, trainer=None)
     return config
 
 

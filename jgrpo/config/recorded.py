@@ -29,8 +29,9 @@ def settings_of(config: Config) -> Settings:
         "optimizer.kind": str(config.optimizer.function),
     }
     settings = json.loads(json.dumps(dataclasses.asdict(replace_keys(config, as_text))))
-    if (folder := config.checkpoint.dir) and not folder.startswith("gs://"):
-        settings["checkpoint"]["dir"] = str(Path(folder).expanduser().resolve())
+    for section, name in ("checkpoint", "dir"), ("branch", "workdir"):
+        if (folder := settings[section][name]) and not folder.startswith("gs://"):
+            settings[section][name] = str(Path(folder).expanduser().resolve())
     return settings
 
 

@@ -8,9 +8,23 @@ from ml_collections import ConfigDict
 
 from jgrpo.config.functions import Function, parse_functions
 from jgrpo.config.keys import flatten, freeze, key, keys_of, to_config_dict
-from jgrpo.config.sections.data import AtroposConfig, CurriculumConfig, DataConfig, JetonConfig
-from jgrpo.config.sections.model import HostsConfig, LoraConfig, MeshConfig, ModelConfig
+from jgrpo.config.sections.data import (
+    AtroposConfig,
+    CurriculumConfig,
+    DataConfig,
+    JetonConfig,
+    SftConfig,
+)
+from jgrpo.config.sections.model import (
+    BranchConfig,
+    HostsConfig,
+    LoraConfig,
+    MeshConfig,
+    ModelConfig,
+    TeacherConfig,
+)
 from jgrpo.config.sections.outputs import (
+    BestConfig,
     CheckpointConfig,
     ConsoleConfig,
     ExportConfig,
@@ -56,6 +70,8 @@ class Config:
     )
     model: ModelConfig
     lora: LoraConfig
+    teacher: TeacherConfig
+    branch: BranchConfig
     mesh: MeshConfig
     hosts: HostsConfig
     data: DataConfig
@@ -64,6 +80,7 @@ class Config:
     stream: StreamConfig
     curriculum: CurriculumConfig
     atropos: AtroposConfig
+    sft: SftConfig
     jeton: JetonConfig
     reward: RewardConfig
     code: CodeConfig
@@ -76,6 +93,7 @@ class Config:
     trainer: TrainerConfig
     eval: EvalConfig
     checkpoint: CheckpointConfig
+    best: BestConfig
     traces: TracesConfig
     tensorboard: TensorboardConfig
     wandb: WandbConfig
@@ -90,6 +108,11 @@ class Config:
     @property
     def scoring(self) -> ScoringConfig:
         return ScoringConfig(self.reward, self.code, self.sandbox, self.judge, self.rubrics)
+
+    @property
+    def drops_equal_rewards(self) -> bool:
+        """With a teacher, a group of equal rewards still has something to teach."""
+        return self.stream.filter_equal_rewards and not self.teacher.name
 
     @property
     def starts_vllm(self) -> bool:

@@ -32,16 +32,19 @@ def is_dataset(source: object) -> bool:
     return bool(datasets and isinstance(source, datasets.Dataset | datasets.IterableDataset))
 
 
-def validate(config: Config, *, is_jeton: bool = False, trains: bool = True) -> None:
-    """Raises `InputError` for the first setting that is invalid or contradicts another."""
+def validate(config: Config, *, trainer: str | None = "train") -> None:
+    """Raises `InputError` for the first setting that is invalid or contradicts another.
+
+    `trainer` is the command that will train with `config`, or None if nothing is trained.
+    """
     for name, source in (("train", config.data.train), ("eval", config.data.eval)):
         if not (isinstance(source, str | PathLike | list | tuple) or is_dataset(source)):
             raise InputError(
                 f"data.{name} must be text, a list of dicts, a datasets.Dataset or a list of "
                 f"these, not a {type(source).__name__}"
             )
-    checks = [_reward_mistakes(config), _mistakes(config, is_jeton, trains), _host_mistakes(config)]
-    checks += [_method_mistakes(config)]
+    checks = [_reward_mistakes(config, trainer), _mistakes(config, trainer), _host_mistakes(config)]
+    checks += [_method_mistakes(config), _checkpoint_mistakes(config)]
     if message := next(itertools.chain(*checks), None):
         raise InputError(message)
     validate_sampling(config)
@@ -50,12 +53,13 @@ def validate(config: Config, *, is_jeton: bool = False, trains: bool = True) -> 
         _validate_atropos(config)
 
 
-def _mistakes(config: Config, is_jeton: bool, trains: bool) -> Iterator[str]:
+def _mistakes(config: Config, command: str | None) -> Iterator[str]:
     data, rollout, trainer = config.data, config.rollout, config.trainer
     in_flight = rollout.prompts_per_step * rollout.group_size * (1 + config.stream.async_steps)
     if not config.model.name:
         yield "set --config.model.name, or try --config=quickstart"
-    if trains and not (data.train or config.atropos.url or (is_jeton and config.num_steps == 0)):
+    needs_rows = not config.atropos.url if command == "train" else config.num_steps != 0
+    if command and needs_rows and not data.train:
         yield "data.train is empty; set it to a file, hf:OWNER/NAME or gym:TASK"
     if data.system_prompt and data.system_prompt_file:
         yield "data.system_prompt and data.system_prompt_file are both set; choose one"
@@ -75,12 +79,12 @@ def _mistakes(config: Config, is_jeton: bool, trains: bool) -> Iterator[str]:
             f"trainer.minibatches ({trainer.minibatches}) exceeds rollout.prompts_per_step "
             f"({rollout.prompts_per_step}); each mini-batch needs a whole group"
         )
-    if not is_jeton and trainer.pack_length and trainer.pack_length < rollout.max_new_tokens:
+    if command == "train" and trainer.pack_length and trainer.pack_length < rollout.max_new_tokens:
         yield (
             f"trainer.pack_length ({trainer.pack_length}) cannot hold a response of "
             f"rollout.max_new_tokens ({rollout.max_new_tokens})"
         )
-    if rollout.group_size == 1 and config.stream.filter_equal_rewards and not config.atropos.url:
+    if rollout.group_size == 1 and config.drops_equal_rewards and not config.atropos.url:
         yield (
             "with rollout.group_size=1, every group's rewards are equal; for REINFORCE, set "
             "stream.filter_equal_rewards=false"
@@ -90,13 +94,11 @@ def _mistakes(config: Config, is_jeton: bool, trains: bool) -> Iterator[str]:
             "stream.active_sampling replaces the groups that stream.filter_equal_rewards leaves "
             "out, so it needs that on"
         )
+    if config.stream.active_sampling and config.teacher.name:
+        yield "with a teacher no group is filtered, so stream.active_sampling has none to replace"
     if config.eval.samples > 1 and not config.eval.temperature:
         yield (
             "eval.samples above 1 needs an eval.temperature above 0, or the samples are all equal"
-        )
-    if "://" in config.checkpoint.dir.removeprefix("gs://"):
-        yield (
-            f"checkpoint.dir must be a folder or start with gs://, unlike {config.checkpoint.dir}"
         )
     if rollout.top_k == 1:
         yield "rollout.top_k=1 makes a group's responses equal, so nothing can be learnt"
@@ -114,11 +116,29 @@ def _mistakes(config: Config, is_jeton: bool, trains: bool) -> Iterator[str]:
         yield "export.format=adapter needs lora.rank or lora.adapter"
 
 
-def _reward_mistakes(config: Config) -> Iterator[str]:
+def _checkpoint_mistakes(config: Config) -> Iterator[str]:
+    folder, best, branch = config.checkpoint.dir, config.best, config.branch
+    if "://" in folder.removeprefix("gs://"):
+        yield f"checkpoint.dir must be a folder or start with gs://, unlike {folder}"
+    if best.metric and not best.metric.startswith("eval/"):
+        yield f"best.metric must start with eval/, as eval/accuracy does, unlike {best.metric!r}"
+    if best.metric and not config.data.eval:
+        yield "best.metric comes from evaluations, but data.eval is empty"
+    if best.patience and not best.metric:
+        yield "best.patience needs best.metric, such as eval/accuracy"
+    if not branch.workdir and (branch.step or branch.optimizer or branch.data):
+        yield "the other keys of branch need branch.workdir, the run to start from"
+    if branch.data and config.atropos.url:
+        yield "batches from Atropos have no place that branch.data could take"
+
+
+def _reward_mistakes(config: Config, command: str | None) -> Iterator[str]:
     reward, tools = config.reward, config.tools.parsed
     is_rewarded = reward.functions or reward.weight_of_verifiers
-    if not (is_rewarded or reward.format == "add" or reward.non_stop_penalty is not None):
+    if reward.is_absent and not (config.teacher.name or command == "sft"):
         yield "with reward.verifier_weight=0 there is no reward; set reward.function"
+    if reward.is_absent and config.stream.no_resampling_pass_rate:
+        yield "stream.no_resampling_pass_rate needs a reward"
     if not is_rewarded and reward.format == "gate":
         yield "reward.format=gate has no reward to let through; try add"
     if not re.fullmatch(r"(\s*[^=,\s]+\s*=\s*[^=,\s]+\s*(,|$))*", reward.remap_verifier):

@@ -31,6 +31,7 @@ class Report:
     verifiers: Tally = dataclasses.field(default_factory=Tally)
     columns: dict[str, None] = dataclasses.field(default_factory=dict)  # An ordered set.
     top_token: tuple[int, str] = (0, "")  # The highest token id, and a row that has it.
+    longest_example: int = 0  # In tokens.
     tokens_sha256: str = ""
     answers_sha256: str = ""
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jgrpo.config.sections.data import DataConfig
+from jgrpo.config.sections.data import DataConfig, SftConfig
 from jgrpo.config.sections.model import ModelConfig
 from jgrpo.data.accounting import Report
 from jgrpo.data.cache import Entry, Store, open_store
@@ -20,9 +20,11 @@ from jgrpo.data.readers.dispatch import open_source
 from jgrpo.data.readers.files import file_hash
 from jgrpo.data.readers.reader import Role
 from jgrpo.data.rows.checks import Checker, Choice
+from jgrpo.data.rows.conversations import Conversations
 from jgrpo.data.rows.formats import Formats
 from jgrpo.data.rows.pipeline import Pipeline
 from jgrpo.data.rows.prompts import Encoder
+from jgrpo.data.rows.replies import Replies
 from jgrpo.data.rows.style import style_of
 from jgrpo.data.rows.transforms import Transforms, code_identity
 from jgrpo.data.source import Source, parse_sources
@@ -60,7 +62,11 @@ def _experiments(given: Any) -> set[str]:
 
 
 class Loader:
-    """Loads and tokenises sources. Rows need answers only if a `choice` of verifiers is given."""
+    """Loads and tokenises sources.
+
+    Rows need answers only if a `choice` of verifiers is given. With `sft`, the training rows need
+    replies instead, and a held-out row may have either.
+    """
 
     def __init__(
         self,
@@ -70,10 +76,14 @@ class Loader:
         catalogue: Catalogue | None = None,
         *,
         keeps_special_tokens: bool = False,
+        sft: SftConfig | None = None,
     ) -> None:
         self._keeps_special_tokens = keeps_special_tokens
         self._config, self._model, self._choice = config, model, choice
         self.style = style_of(config, catalogue or Catalogue())
+        self._sft = sft
+        if sft:
+            self.style = self.style._replace(max_tokens=sft.max_tokens, limit_key="sft.max_tokens")
 
     @functools.cached_property
     def folder(self) -> Path:
@@ -109,14 +119,19 @@ class Loader:
         return Mixture([self._part(source, role, held_out) for source in parse_sources(given)])
 
     def _part(self, source: Source, role: Role, held_out: Set[int]) -> Part:
-        config, choice = self._config, self._choice
+        config, sft = self._config, self._sft
+        choice = None if sft and role == "train" else self._choice
         if source.verifier and choice is None:
             log.warning("%s: its verifier has no effect, since none gives the reward", source.name)
         columns = (
             source.prompt_column or config.prompt_column,
             source.answer_column or config.answer_column,
         )
-        formats = Formats("", "") if source.kind == "gym" else Formats(*columns)
+        columns = ("", "") if source.has_fixed_columns else columns
+        formats: Formats | Conversations = Formats(*columns)
+        if sft:
+            completion = "" if source.kind == "traces" else sft.completion_column
+            formats = Conversations(*columns, completion, needs_replies=role == "train")
         reader = open_source(source, role, formats.known, held_out)
 
         def entries(report: Report) -> Iterator[list[Entry]]:
@@ -128,13 +143,15 @@ class Loader:
                 checker=Checker(source.verifier, choice, report) if choice else None,
                 encoder=Encoder(self.tokenizer, self.style, report),
                 drops_unusable=config.unusable_rows == "drop",
+                replies=Replies(self.tokenizer, self.style, report) if sft else None,
             ).run(reader.rows(report))
 
         settings = dataclasses.replace(source, location=None, amount=1)
         is_cached = config.cache and reader.identity is not None
-        path = self._cache_path(reader.identity, settings, columns) if is_cached else None
+        identity = reader.identity, settings, columns, sft and (sft.completion_column, role)
+        path = self._cache_path(*identity) if is_cached else None
         store, was_cached = open_store(path, entries)
-        if source.kind != "gym":  # Generated problems are random, so repeats are expected.
+        if not source.has_fixed_columns:  # Random problems and traces are expected to repeat.
             _note_repeats(store)
         return take(source, store, was_cached)
 

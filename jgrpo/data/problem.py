@@ -29,6 +29,13 @@ class Check(NamedTuple):
     ground_truth: Any
 
 
+class Example(NamedTuple):
+    """A sequence for supervised training. Its first token is never trained on."""
+
+    tokens: tuple[int, ...]
+    is_trained: tuple[bool, ...]
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     prompt: Prompt
@@ -39,6 +46,7 @@ class Problem:
     checks: tuple[Check, ...] = ()  # Their scores add up. Empty if no verifier runs.
     tokens: tuple[int, ...] = ()  # The prompt as the model sees it.
     tools: tuple[str, ...] = ()  # The tools that the model may call.
+    examples: tuple[Example, ...] = ()  # For supervised training: the replies, in their context.
 
     @property
     def question(self) -> str:

@@ -15,13 +15,15 @@ from jgrpo.config.validation import is_dataset
 from jgrpo.data.options import literal, split_options
 from jgrpo.system import InputError
 
-Kind = Literal["files", "hub", "gym", "python"]
+Kind = Literal["files", "hub", "gym", "traces", "python"]
 
 _SHARED_OPTIONS = "name", "fraction", "count", "prompt_column", "answer_column", "verifier"
 _OPTIONS = {
     "files": ("split", "encoding", "delimiter", "decimal"),
     "hub": ("subset", "split", "revision", "streaming"),
+    "traces": ("min_reward", "per_prompt"),
 }
+_FIXED_COLUMNS = "gym", "traces"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DATA_SUFFIX = re.compile(r"(\.(jsonl?|ndjson|[ct]sv|tab|txt|parquet|gz))+$", re.IGNORECASE)
 
@@ -37,6 +39,11 @@ class Source:
     verifier: str = ""
     amount: Fraction | int = Fraction(1)  # A share of the rows, or a count.
     ladder: str = ""  # The curriculum (a "ladder" of levels) that this source is a level of.
+    is_named: bool = False  # Whether the user chose `name`.
+
+    @property
+    def has_fixed_columns(self) -> bool:
+        return self.kind in _FIXED_COLUMNS
 
     @property
     def level(self) -> int:
@@ -97,9 +104,9 @@ def _parse(text: str) -> Source:
     kind, location, typed = _split(text)
     options = split_options(typed)
     shared = {name: options.pop(name).strip("'\"") for name in _SHARED_OPTIONS if name in options}
+    if kind in _FIXED_COLUMNS and (idle := [name for name in shared if name.endswith("_column")]):
+        raise InputError(f"{text}: its columns are fixed, so it has no {idle[0]}")
     if kind == "gym":
-        if idle := [name for name in shared if name.endswith("_column")]:
-            raise InputError(f"{text}: a task's columns are fixed, so it has no {idle[0]}")
         reader_options = {
             name: value.strip("'\"") if name == "experiment" else literal(value)
             for name, value in options.items()
@@ -110,8 +117,9 @@ def _parse(text: str) -> Source:
     else:
         reader_options = {name: value.strip("'\"") for name, value in options.items()}
     amount = _amount(shared.pop("fraction", None), shared.pop("count", None), text)
-    name = shared.pop("name", None) or _default_name(location)
-    return Source(kind, location, name, reader_options, amount=amount, **shared)
+    given = shared.pop("name", None)
+    name, is_named = given or _default_name(location), bool(given)
+    return Source(kind, location, name, reader_options, amount=amount, is_named=is_named, **shared)
 
 
 def _split(text: str) -> tuple[Kind, str, str]:
@@ -122,6 +130,8 @@ def _split(text: str) -> tuple[Kind, str, str]:
         prefix, location, options, *_ = *text.split(":", 2), ""
         return "gym" if prefix == "gym" else "hub", location, options
     location, options, *_ = *re.split(r":(?=\s*\w+\s*=)", text, maxsplit=1), ""
+    if location.startswith("traces:"):
+        return "traces", location.removeprefix("traces:"), options
     is_id = _HUB_ID.fullmatch(location) and not _DATA_SUFFIX.search(location)
     return "hub" if is_id and not _exists(location) else "files", location, options
 

@@ -12,10 +12,10 @@ from jgrpo.batching.packing import pack_shapes
 from jgrpo.config.sections.update import TrainerConfig
 from jgrpo.engines.native import decoding
 from jgrpo.engines.sampling import Sampling
-from jgrpo.learner.gradient import accumulator, score
+from jgrpo.learner.gradient import Lesson, accumulator, score
 from jgrpo.learner.optimizer import apply_gradient, state_shapes
 from jgrpo.models.decoder import Params
-from jgrpo.models.hf.weights import narrow_params
+from jgrpo.models.hf.weights import narrow_params, param_shapes
 from jgrpo.models.layout import device_bytes
 from jgrpo.models.lora import overlay
 from jgrpo.ops.losses import Totals
@@ -91,6 +91,7 @@ class Estimator:
             self._reference = self._params if starts_from_adapter else setup.frozen_shapes
         elif algorithm.needs_reference:
             self._reference = self._narrow
+        self._teacher = param_shapes(setup.teacher, setup.teacher.dtype) if setup.teacher else {}
         shared = device_bytes(setup.frozen_shapes) * bool(self._reference)
         moments = "Adam's moments" if algorithm.optimizer.is_adamw else "optimizer state"
         self._resident = {
@@ -98,6 +99,7 @@ class Estimator:
             moments: device_bytes(self._state.moments),
             "frozen weights": device_bytes(setup.frozen_shapes),
             "KL reference": device_bytes(self._reference) - shared,
+            "teacher": device_bytes(self._teacher),
         }
 
     def update(self, trainer: TrainerConfig) -> Phase:
@@ -109,7 +111,8 @@ class Estimator:
         objective, optimizer = setup.algorithm.objective, setup.algorithm.optimizer
         selects = objective.top_entropy_fraction < 1
         selected = packs.sequences.update(dtype=bool) if selects else None
-        batch = packs, old, reference, Totals(1.0, 1.0), selected
+        lesson = Lesson(packs.sampler_logprobs, 1.0, 1.0) if setup.teacher else None
+        batch = packs, old, reference, Totals(1.0, 1.0), selected, lesson
         accumulate = accumulator(setup.policy, objective)
         programs = [
             _compile("gradient", accumulate, self._params, gradient, *batch),
@@ -122,6 +125,8 @@ class Estimator:
         if reference:
             whole = setup.policy.untruncated
             programs += [_compile("reference", score, whole, self._reference, packs)]
+        if teacher := setup.teacher_policy:
+            programs += [_compile("teacher", score, teacher, self._teacher, packs)]
         return Phase("update", self._resident | {"gradient": device_bytes(gradient)}, programs)
 
     def sampling(self, name: str, sampling: Sampling, *, is_async: bool = False) -> Phase:

@@ -18,6 +18,7 @@ from jgrpo.learner.optimizer import Optimizer, TrainState
 from jgrpo.models.decoder import Params
 from jgrpo.ops.losses import Totals
 from jgrpo.rollout.metrics import Metrics
+from jgrpo.rollout.scored import ScoredGroup
 from jgrpo.system import hosts
 
 
@@ -64,6 +65,9 @@ class Learner:
             "time/teacher": taught - started,
             "time/update": time.perf_counter() - taught,
         }
+
+    def evaluate(self, params: Params, groups: Sequence[ScoredGroup]) -> Metrics:
+        return {}
 
     def summary(self, metrics: Metrics) -> str:
         names = {"loss": "loss", "loss/alignment": "alignment", "grad_norm": "grad norm"}

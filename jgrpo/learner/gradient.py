@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Sharding
 from jaxtyping import Array, Bool, Float, Int
 
 from jgrpo.batching.packing import Packs
@@ -36,13 +37,33 @@ class PolicyModel:
         whole = Distribution(temperature=self.distribution.temperature)
         return dataclasses.replace(self, distribution=whole)
 
+    @property
+    def logit_sharding(self) -> Sharding | None:
+        layout = self.model.layout
+        return layout.sharding("logit_rows", None, "vocabulary") if layout.mesh.size > 1 else None
+
+
+class Lesson(NamedTuple):
+    """A teacher's scores of a micro-batch, and the weights of the advantage's two parts."""
+
+    logprobs: Float[Array, "B T"]
+    weight: float
+    reward_weight: float
+
+
+def predicting_states(
+    policy: PolicyModel, params: Params, packs: Packs
+) -> Float[Array, "B T hidden"]:
+    """The hidden state that makes each prediction in the packs."""
+    hidden, _ = forward(policy.model, params, packs.tokens, packs.positions, packs.visible_until)
+    hidden = jnp.take_along_axis(hidden, packs.sources[..., None], axis=1)
+    return hidden / packs.relative_temperatures[..., None]  # This divides the logits too.
+
 
 @functools.partial(jax.jit, static_argnames="policy")
 def score(policy: PolicyModel, params: Params, packs: Packs) -> TokenScores:
     """The logprobs and entropy of each prediction in the packs."""
-    hidden, _ = forward(policy.model, params, packs.tokens, packs.positions, packs.visible_until)
-    hidden = jnp.take_along_axis(hidden, packs.sources[..., None], axis=1)
-    hidden /= packs.relative_temperatures[..., None]  # This divides the logits too.
+    hidden = predicting_states(policy, params, packs)
     return score_hidden(policy, params, hidden, packs.targets, packs.sequences >= 0)
 
 
@@ -54,7 +75,6 @@ def score_hidden(
     mask: Bool[Array, "B T"],
 ) -> TokenScores:
     layout = policy.model.layout
-    logits = layout.sharding("logit_rows", None, "vocabulary") if layout.mesh.size > 1 else None
     scores = token_scores(
         layout.place(hidden, "rows"),
         output_head(policy.model, params),
@@ -63,7 +83,7 @@ def score_hidden(
         distribution=policy.distribution,
         dtype=policy.model.dtype,
         chunk_size=policy.logit_chunk,
-        logit_sharding=logits,
+        logit_sharding=policy.logit_sharding,
     )
     return layout.place(scores, "rows")
 
@@ -77,6 +97,7 @@ def _loss(
     reference: Float[Array, "B T"] | None,
     totals: Totals,
     selected: Bool[Array, "B T"] | None = None,
+    lesson: Lesson | None = None,
 ) -> Shares:
     per_token = functools.partial(
         aggregate, sequences=packs.sequences, totals=totals, denominator="token"
@@ -89,9 +110,14 @@ def _loss(
         reference = jnp.full_like(before, jnp.nan)
     new, untruncated, entropy = scores
     logprobs = Logprobs(new, anchor, sampler, untruncated, reference, entropy)
+    advantages = packs.advantages
+    if lesson:  # The reverse KL at a token, estimated from the sampled token alone.
+        kl = jax.lax.stop_gradient(untruncated) - lesson.logprobs
+        advantages = lesson.reward_weight * advantages - lesson.weight * kl
     loss, metrics = policy_loss(
-        logprobs, packs.advantages, packs.sequences, totals, selected, objective=objective
+        logprobs, advantages, packs.sequences, totals, selected, objective=objective
     )
+    metrics |= {"teacher/kl": per_token(kl)} if lesson else {}
     return metrics | {
         "loss": loss,
         "entropy": per_token(scores.entropy),

@@ -11,8 +11,9 @@ from jgrpo.batching.feed import PackFeed
 from jgrpo.batching.packing import Group, Packs
 from jgrpo.config.sections.update import TrainerConfig
 from jgrpo.learner.descent import Descent
-from jgrpo.learner.gradient import PolicyModel, accumulator, score
+from jgrpo.learner.gradient import Lesson, PolicyModel, accumulator, score
 from jgrpo.learner.optimizer import Optimizer, TrainState
+from jgrpo.learner.teacher import Teacher
 from jgrpo.models.decoder import Params
 from jgrpo.ops.losses import Objective, Totals
 from jgrpo.system import hosts
@@ -27,6 +28,7 @@ class _Microbatch(NamedTuple):
     reference: Float[Array, "B T"] | None
     totals: Totals  # The size of its whole mini-batch.
     selected: Bool[Array, "B T"] | None = None  # The tokens of highest entropy, if only they count.
+    lesson: Lesson | None = None
 
 
 class Updater:
@@ -42,10 +44,11 @@ class Updater:
         pack_length: int,
         frozen: Params | None = None,
         reference: Params | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
         self._policy, self._reference, layout = policy, reference, policy.model.layout
         self.descent = Descent(layout, optimizer, accumulator(policy, objective), frozen or {})
-        self._config, self._pack_length = config, pack_length
+        self._config, self._pack_length, self._teacher = config, pack_length, teacher
         self._top_fraction = objective.top_entropy_fraction
         self._rows = config.microbatch_rows(layout.replicas)
         self._feed = PackFeed(layout, length=pack_length, rows=self._rows)
@@ -98,7 +101,8 @@ class Updater:
                 old = scores.logprobs if has_old else None
                 entropies += [scores.entropy] * selects
             reference = score(whole, self._reference, packs).logprobs if self._reference else None
-            microbatches.append(_Microbatch(packs, old, reference, totals))
+            lesson = self._teacher.lesson(packs) if self._teacher else None
+            microbatches.append(_Microbatch(packs, old, reference, totals, lesson=lesson))
         return _select(microbatches, entropies, self._top_fraction) if selects else microbatches
 
 

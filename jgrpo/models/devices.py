@@ -27,7 +27,7 @@ class Shape(NamedTuple):
         return "x".join(map(str, self))
 
 
-def _misfit(shape: Shape, architecture: Architecture) -> str | None:
+def misfit(shape: Shape, architecture: Architecture) -> str | None:
     """Says which of the model's sizes this mesh shape does not divide, or None if it fits."""
     sizes = [
         ("mesh.tensor", shape.tensor, "num_key_value_heads", architecture.key_heads),
@@ -59,7 +59,7 @@ def _shapes(devices: int) -> list[Shape]:
 
 
 def possible_shapes(devices: int, architecture: Architecture) -> list[Shape]:
-    return [shape for shape in _shapes(devices) if not _misfit(shape, architecture)]
+    return [shape for shape in _shapes(devices) if not misfit(shape, architecture)]
 
 
 def make_mesh(
@@ -77,14 +77,14 @@ def make_mesh(
         count = min(count, math.prod(given.values()))
     matching = [shape for shape in _shapes(count) if given.items() <= shape._asdict().items()]
     for shape in matching:
-        if not _misfit(shape, architecture):
+        if not misfit(shape, architecture):
             if count < len(devices):  # Part of a TPU slice has no topology to follow.
                 return Mesh(np.reshape(devices[:count], shape), MESH_AXES)
             grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
             return Mesh(grid, MESH_AXES)
 
     asked = ", ".join(f"mesh.{axis}={size}" for axis, size in given.items())
-    cause = _misfit(matching[0], architecture) if matching else f"there are {count} devices"
+    cause = misfit(matching[0], architecture) if matching else f"there are {count} devices"
     others = ", ".join(map(str, possible_shapes(len(devices), architecture)))
     raise InputError(f"no mesh has {asked}: {cause}. As data x fsdp x tensor, these work: {others}")
 

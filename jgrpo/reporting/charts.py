@@ -75,6 +75,10 @@ def _label(plot: Axes, name: str, axis: str = "Step") -> None:
         plot.yaxis.set_major_formatter(PercentFormatter(1))
 
 
+def _draw(plot: Axes, x: Float[np.ndarray, " N"], y: Float[np.ndarray, " N"], index: int) -> None:
+    plot.plot(x, y, color=color(index), marker="." if len(x) <= 50 else "", linewidth=1.3)
+
+
 def _plots(count: int) -> tuple[Figure, list[Axes]]:
     """Makes a row of plots. It avoids pyplot, whose global state belongs to the user's notebook."""
     figure = Figure((_SIZE[0] * count, _SIZE[1]), layout="constrained")
@@ -100,8 +104,8 @@ def curves(runs: Runs, names: Sequence[str], format: str) -> bytes:
     for plot, name in zip(plots, names, strict=True):
         for run, lines in enumerate(runs.values()):
             if xy := points(lines, name):
-                marker = "." if len(xy) <= 50 else ""
-                plot.plot(*zip(*xy, strict=True), color=color(run), marker=marker, linewidth=1.3)
+                steps, values = np.array(xy).T
+                _draw(plot, steps, values, run)
         _label(plot, name)
     return _image(figure, format)
 
@@ -112,8 +116,7 @@ def bands(name: str, by_step: Sequence[Band | None], by_time: Sequence[Band | No
     plots[1].sharey(plots[0])
     for plot, own, axis in zip(plots, (by_step, by_time), ("Step", "Seconds"), strict=True):
         for index, (x, (mean, margin)) in ((i, band) for i, band in enumerate(own) if band):
-            style = {"color": color(index), "marker": "." if len(x) <= 50 else ""}
-            plot.plot(x, mean, linewidth=1.3, **style)
+            _draw(plot, x, mean, index)
             plot.fill_between(x, mean - margin, mean + margin, color=color(index), alpha=0.12, lw=0)
         _label(plot, name, axis)
     return _image(figure, "svg")

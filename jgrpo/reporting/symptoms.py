@@ -16,6 +16,7 @@ METRICS = (
     "response/truncated",
     "entropy",
     "mismatch/mean_abs",
+    "teacher/kl",
 )
 
 
@@ -37,11 +38,11 @@ class Symptoms:
         self._recent.append(line)
         if len(self._recent) < WINDOW:
             return {}
-        equal, solved, truncated, entropy, mismatch = map(self._mean, METRICS)
+        equal, solved, truncated, entropy, mismatch, teacher_kl = map(self._mean, METRICS)
         if math.isnan(self._first_entropy):
             self._first_entropy = entropy
         found = {}
-        if equal >= 0.9:
+        if equal >= 0.9 and math.isnan(teacher_kl):
             remedy = (
                 "Most responses are right, so it needs harder problems."
                 if solved > 0.5

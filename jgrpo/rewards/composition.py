@@ -29,10 +29,12 @@ def max_score(config: RewardConfig, terms: Sequence[Term]) -> float:
 def reward(
     config: RewardConfig, terms: Sequence[Term], index: int, *, has_format: bool, has_stopped: bool
 ) -> float:
-    """Returns the reward of response `index`: NaN if any term failed, or if all skipped it."""
+    """Returns the reward of response `index`: NaN if any term failed, or if none scored it."""
     if config.non_stop_penalty is not None and not has_stopped:
         return config.non_stop_penalty
     scores = [term.scores[index] for term in terms if term.kind != "penalty"]
+    if not scores and config.is_absent:
+        return math.nan
     if any(isinstance(score, Failure) for score in scores) or set(scores) == {None}:
         return math.nan
     total = math.fsum(t.weight * x for t in terms if isinstance(x := t.scores[index], float | int))

@@ -1,6 +1,5 @@
 """Accuracy on the held-out problems."""
 
-import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from jgrpo.rollout.buffer import Status
 from jgrpo.rollout.collector import Collector
 from jgrpo.rollout.scored import ScoredGroup, by_source, count_failures, term_metrics
 
-_SOURCE_METRICS = ("prompts", "accuracy", "reward")
+_WITHOUT_REWARD = "mean_length", "truncated"
 
 
 class Evaluation(NamedTuple):
@@ -22,10 +21,11 @@ class Evaluation(NamedTuple):
     collector: Collector
     samples: int
     shuffle_seed: int | None
+    has_reward: bool
 
     def run(self, step: int) -> tuple[dict[str, float], list[ScoredGroup]]:
         """Returns the metrics and scored groups. The engine must hold the weights of `step`."""
-        started, buffer = time.perf_counter(), self.collector.buffer
+        buffer = self.collector.buffer
         order = np.arange(len(self.problems))
         if self.shuffle_seed is not None:
             np.random.default_rng([self.shuffle_seed, step]).shuffle(order)
@@ -38,12 +38,15 @@ class Evaluation(NamedTuple):
             scored.append(group)
         self.collector.end()
 
-        overall = summarise(scored) | term_metrics(scored)
-        metrics = {f"eval/{key}": value for key, value in overall.items()}
+        metrics = {f"eval/{key}": value for key, value in self._metrics(scored).items()}
         for name, groups in by_source(scored).items():
-            summary = summarise(groups) | {"prompts": len(groups)}
-            metrics |= {f"eval/source/{name}/{key}": summary[key] for key in _SOURCE_METRICS}
-        return metrics | {"time/eval": time.perf_counter() - started}, scored
+            own = self._metrics(groups) | {"prompts": len(groups)}
+            metrics |= {f"eval/source/{name}/{key}": value for key, value in own.items()}
+        return metrics, scored
+
+    def _metrics(self, groups: Sequence[ScoredGroup]) -> dict[str, float]:
+        metrics = summarise(groups) | term_metrics(groups)
+        return metrics if self.has_reward else {key: metrics[key] for key in _WITHOUT_REWARD}
 
 
 def summarise(groups: Sequence[ScoredGroup]) -> dict[str, float]:

@@ -36,6 +36,7 @@ class Filter(NamedTuple):
     mask_truncated: bool
     mask_tools: bool = True
     format_weight: float = 0.0  # What the format adds to a reward.
+    needs_reward: bool = True  # False if a teacher gives every response something to learn.
 
     def advantages(
         self, batch: Sequence[ScoredGroup], step: int, start: int = 0
@@ -66,7 +67,7 @@ class Filter(NamedTuple):
             for response, reward, advantage in zip(
                 scored.responses, scored.rewards, advantages, strict=True
             )
-            if not math.isnan(reward) and response.tokens
+            if response.tokens and not (self.needs_reward and math.isnan(reward))
             if not (self.mask_truncated and response.finish_reason == "length")
         ]
         outcome = self.outcome(scored, advantages, samples)
@@ -84,7 +85,7 @@ class Filter(NamedTuple):
     def outcome(
         self, scored: ScoredGroup, advantages: Sequence[float], samples: Sequence[Sample]
     ) -> Outcome:
-        if not scored.known_rewards:
+        if not scored.known_rewards and (self.needs_reward or not samples):
             return "failed"
         has_signal = any(sample.advantages.any() for sample in samples)
         if self.drop_equal_rewards and not (any(advantages) or has_signal):

@@ -74,7 +74,8 @@ class Scorer:
         self._config, self._functions = config.reward, config.reward.functions
         self._stop, self._max_new_tokens = stop, max_new_tokens
         self._names = sorted(table.names_in(verifiers))
-        self.name = ", ".join([*verifiers, *map(str, self._functions)]) or "its format and ending"
+        otherwise = "nothing" if config.reward.is_absent else "its format and ending"
+        self.name = ", ".join([*verifiers, *map(str, self._functions)]) or otherwise
         self._services = Services(config)
         evolves = is_training and config.rubrics.evolve
         self._evolution = Evolution(self._services) if evolves else None

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -11,11 +12,13 @@ from jgrpo.config.schema import Config
 from jgrpo.data.mixture import Mixture
 from jgrpo.learner.descent import Descent
 from jgrpo.learner.optimizer import TrainState
+from jgrpo.models.decoder import Params
 from jgrpo.rewards.verifiers.table import VERIFIERS, names_in
 from jgrpo.rollout.batch_source import BatchSource
 from jgrpo.rollout.collector import Collector
 from jgrpo.rollout.evaluation import Evaluation
 from jgrpo.rollout.metrics import Metrics
+from jgrpo.rollout.scored import ScoredGroup
 from jgrpo.rollout.scoring import Scorer
 from jgrpo.system import hosts, log
 from jgrpo.training.engine_builder import make_engine, make_sampler, make_tools
@@ -34,6 +37,9 @@ class Learner(Protocol):
     def learn(
         self, state: TrainState, batch: Any, step: int, rate: float
     ) -> tuple[TrainState, Metrics]: ...
+
+    def evaluate(self, params: Params, groups: Sequence[ScoredGroup]) -> Metrics:
+        """Returns the held-out metrics that need logits. `groups` are the sampled responses."""
 
     def summary(self, metrics: Metrics) -> str:
         """Formats a step's main metrics for the progress bar."""
@@ -68,7 +74,8 @@ class Builder(abc.ABC, Generic[Setup]):
         sampler = make_sampler(self.engine, self.tools, setup.eval_sampling, seed)
         collector = Collector(sampler, scorer, max_staleness=0, inflight_updates=False)
         shuffle_seed = seed if config.eval.shuffle else None
-        return Evaluation(setup.eval_problems, collector, config.eval.samples, shuffle_seed)
+        options = config.eval.samples, shuffle_seed, not config.reward.is_absent
+        return Evaluation(setup.eval_problems, collector, *options)
 
     def scorer(self, role: str, problems: Mixture) -> Scorer:
         arguments = self.config, problems, self.setup, self.resources

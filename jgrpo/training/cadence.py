@@ -8,7 +8,7 @@ from jgrpo.config.schema import Config
 from jgrpo.learner.optimizer import learning_rate
 from jgrpo.rewards.arguments import Schedule
 from jgrpo.rollout.batch_source import BatchSource
-from jgrpo.system import InputError
+from jgrpo.system import InputError, log
 
 
 class Epoch(NamedTuple):
@@ -54,7 +54,7 @@ class Cadence:
     epoch: Epoch
     source: BatchSource
     has_evaluation: bool
-    is_stopped: bool = False  # A callback has made the current step the last.
+    is_stopped: bool = False  # A callback or `best.patience` has made the current step the last.
 
     def last_step(self, done: int) -> int:
         if self.is_stopped or (done and self.source.is_exhausted):
@@ -63,6 +63,18 @@ class Cadence:
 
     def is_last(self, step: int) -> bool:
         return step >= self.last_step(step)
+
+    def is_finished(self, done: int) -> bool:
+        """Whether a run that starts after `done` steps has none left."""
+        last = last_step(self.config, self.epoch, done, self.source.position)
+        return self.is_stopped or done >= last
+
+    def check_length(self, done: int) -> None:
+        # Counts the prompts drawn, not just those used: prompts in flight must fit in the run too.
+        last = last_step(self.config, self.epoch, done, self.source.drawn)
+        check_length(self.config, last, done)
+        if (step := self.config.profile.step) and not done < step <= last:
+            log.warning("profile.step has no effect: this runs from step %d to %d", done + 1, last)
 
     def learning_rate(self, step: int) -> float:
         return learning_rate(self.config.optimizer, step, self.last_step(step - 1))

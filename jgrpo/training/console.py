@@ -1,14 +1,24 @@
 """A run's console output: log messages, the progress bar, evaluations and sample responses."""
 
 import contextlib
+import itertools
 import logging
+import math
 import sys
 from collections.abc import Iterator, Sequence
 
 from tqdm import tqdm
 
+from jgrpo.data.problem import Problem
+from jgrpo.models.hf.tokenizer import Tokenizer
 from jgrpo.rollout.scored import ScoredGroup, by_source
 from jgrpo.system import hosts, log
+
+_FROM_LOGITS = {
+    "loss": "loss {:.3f}",
+    "token_accuracy": "token accuracy {:.1%}",
+    "teacher_kl": "KL to the teacher {:.4f}",
+}
 
 
 class _AboveTheBar(logging.Handler):
@@ -90,14 +100,26 @@ def _excerpt(text: str, limit: int = 160) -> str:
 def show_evaluation(
     step: int, metrics: dict[str, float], groups: Sequence[ScoredGroup], samples: int
 ) -> None:
-    accuracy = f"{metrics['eval/accuracy']:.1%}"
-    log.info("step %d: accuracy %s on %d held-out problems", step, accuracy, len(groups))
-    warn_of_unscored(metrics["eval/unscored"])
     sources = by_source(groups)
-    for name, subset in sources.items() if len(sources) > 1 else ():
-        accuracy = f"{metrics[f'eval/source/{name}/accuracy']:.1%}"
-        log.info("  %s: %s on %d", name, accuracy, len(subset))
+    if "eval/accuracy" in metrics:
+        accuracy = f"{metrics['eval/accuracy']:.1%}"
+        log.info("step %d: accuracy %s on %d held-out problems", step, accuracy, len(groups))
+        warn_of_unscored(metrics["eval/unscored"])
+        for name, subset in sources.items() if len(sources) > 1 else ():
+            accuracy = f"{metrics[f'eval/source/{name}/accuracy']:.1%}"
+            log.info("  %s: %s on %d", name, accuracy, len(subset))
+    if figures := _from_logits(metrics, "eval/"):
+        log.info("step %d: held-out %s", step, figures)
+        prefixes = {key.rpartition("/")[0] for key in metrics if key.startswith("eval/source/")}
+        lines = {p: text for p in sorted(prefixes) if (text := _from_logits(metrics, f"{p}/"))}
+        for prefix, text in lines.items() if len(lines) > 1 else ():
+            log.info("  %s: %s", prefix.removeprefix("eval/source/"), text)
     show_samples(groups[:samples])
+
+
+def _from_logits(metrics: dict[str, float], prefix: str) -> str:
+    found = ((form, metrics.get(prefix + name)) for name, form in _FROM_LOGITS.items())
+    return ", ".join(form.format(value) for form, value in found if value is not None)
 
 
 def warn_of_unscored(count: float) -> None:
@@ -111,4 +133,16 @@ def show_samples(groups: Sequence[ScoredGroup]) -> None:
             problem.prompt if isinstance(problem.prompt, str) else problem.prompt[-1]["content"]
         )
         log.info("  %s", _excerpt(prompt))
-        log.info("    -> %s (reward %g)", _excerpt(responses[0].text), rewards[0])
+        reward = "no reward" if math.isnan(rewards[0]) else f"reward {rewards[0]:g}"
+        log.info("    -> %s (%s)", _excerpt(responses[0].text), reward)
+
+
+def show_examples(problems: Sequence[Problem], tokenizer: Tokenizer) -> None:
+    """Shows which parts of these rows supervised training learns."""
+    for problem in problems:
+        log.info("%s, with + before what is trained on:", problem.origin)
+        for example in problem.examples:
+            pairs = zip(example.tokens, example.is_trained, strict=True)
+            for is_trained, run in itertools.groupby(pairs, lambda pair: pair[1]):
+                text = tokenizer.decode([token for token, _ in run], special_tokens=True)
+                log.info("  %s %s", "+" if is_trained else " ", _excerpt(text))

@@ -31,6 +31,7 @@ from jgrpo.training.setup.model import on_devices
 from jgrpo.training.setup.out_of_memory import advice
 from jgrpo.training.weights.origins import origin_of
 from jgrpo.workdir.folder import lock, recorded_settings
+from jgrpo.workdir.kept import Step
 from jgrpo.workdir.records import append_lines, request_info
 
 _RESULTS, _RESPONSES = "results.json", "responses.jsonl"
@@ -40,7 +41,7 @@ def evaluate(
     given: dict[str, Any],
     flagged: Sequence[str],
     workdir: Path | None,
-    step: int | None,
+    step: Step,
     output: Path | None,
 ) -> None:
     """Evaluates as a run does. `given` holds the settings; `flagged` names those set by flags."""

@@ -24,6 +24,7 @@ def identity_of(config: Config, setup: RunSetup, workdir: Path) -> dict[str, Any
     return {
         "config": settings_of(config),
         "prompts_sha256": setup.prompts_sha256,
+        "held_out_sha256": setup.held_out.sha256,
         "model": lasting_name(config.model.name),
         "answers_sha256": setup.answers_sha256,
         "reward_sha256": _reward_hashes(config),

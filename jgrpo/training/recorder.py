@@ -19,6 +19,7 @@ from jgrpo.training.cadence import Cadence
 from jgrpo.training.callbacks import STOPPED, Callbacks
 from jgrpo.workdir.checkpoints import Checkpoints
 from jgrpo.workdir.history import SettingsLog
+from jgrpo.workdir.ranking import Ranking
 from jgrpo.workdir.records import MetricsLog
 
 
@@ -39,6 +40,7 @@ class Recorder:
     learner: Learner
     evaluation: Evaluation | None
     callbacks: Callbacks
+    ranking: Ranking
     checkpoints: Checkpoints
     identity: dict[str, Any]  # Goes into every checkpoint.
     metrics: MetricsLog
@@ -48,11 +50,11 @@ class Recorder:
 
     def owes_evaluation(self, at: Boundary) -> bool:
         """Whether `begin` may evaluate, and so needs the engine to have the weights."""
-        return self.metrics.last_step < at.step and bool(self.evaluation)
+        return self.metrics.last_step < at.step and self.cadence.has_evaluation
 
     def begin(self, at: Boundary) -> None:
         """Evaluates and logs step 0, or a resumed step, if metrics.jsonl has no line for it yet."""
-        if self.metrics.last_step < at.step and (line := self._evaluated(at.step, at.metrics)):
+        if self.metrics.last_step < at.step and (line := self._evaluated(at, at.metrics)):
             self.metrics.write(at.step, line)
 
     def call_back(self, at: Boundary, batch: object) -> None:
@@ -63,8 +65,10 @@ class Recorder:
         summary, seconds = self.learner.summary(at.metrics), at.metrics["time/step"]
         self.bar.step(at.step, self.cadence.last_step(at.step), summary, seconds)
         saves = self.cadence.saves(at.step, at.metrics.get("updates/skipped", 0))
-        line = self._evaluated(at.step, at.metrics | (self._save(at) if saves else {}))
-        if self.cadence.is_stopped and not saves:  # Only the evaluation made this step the last.
+        # The save overlaps the evaluation, unless that decides which checkpoints are kept.
+        saves_first = saves and not self.ranking.is_on
+        line = self._evaluated(at, at.metrics | (self._save(at) if saves_first else {}))
+        if not saves_first and (saves or self.cadence.is_stopped or self._is_among_best(at.step)):
             line |= self._save(at)
         self.metrics.write(at.step, line)
 
@@ -88,26 +92,38 @@ class Recorder:
         log.info("profiling step %d into %s", step, folder := self.workdir / "profile")
         return jax.profiler.trace(folder, create_perfetto_trace=True)
 
+    def _is_among_best(self, step: int) -> bool:
+        if step not in self.ranking.values:
+            return False
+        self.checkpoints.wait()
+        return step in self.ranking.best([*self.checkpoints.steps(), step])
+
     def _save(self, at: Boundary) -> Metrics:
         started = time.perf_counter()
         self.learner.descent.check(at.state)
         progress = self.identity | {"stream": at.stream, "metrics": at.metrics}
         self.checkpoints.wait()  # Until the last save is on disk, `steps` may list it too early.
-        self.cadence.source.release(min(self.checkpoints.steps(), default=0))
-        self.checkpoints.save(at.step, at.state, progress)
+        self.cadence.source.release(min(steps := self.checkpoints.steps(), default=0))
+        progress["ranking"] = ranking = self.ranking.get_state([*steps, at.step])
+        self.checkpoints.save(at.step, at.state, progress, ranking["best"] + ranking["retired"])
         if self.settings.is_behind(at.step):
             self.checkpoints.wait()
             self.settings.catch_up()
         return {"time/checkpoint": time.perf_counter() - started}
 
-    def _evaluated(self, step: int, metrics: Metrics) -> Metrics:
+    def _evaluated(self, at: Boundary, metrics: Metrics) -> Metrics:
         """Returns `metrics` with those of an evaluation and its callbacks, if one is due."""
-        if not (self.evaluation and self.cadence.evaluates(step)):
+        if not self.cadence.evaluates(step := at.step):
             return metrics
-        results, groups = self.evaluation.run(step)
+        started = time.perf_counter()
+        results, groups = self.evaluation.run(step) if self.evaluation else ({}, [])
+        results |= self.learner.evaluate(self.learner.descent.weights(at.state), groups)
+        metrics = metrics | results | {"time/eval": time.perf_counter() - started}
         console.show_evaluation(step, results, groups, self.cadence.config.console.samples)
-        metrics = metrics | results
-        return metrics | self._obey(self.callbacks.after_evaluation(step, metrics, groups))
+        metrics |= self._obey(self.callbacks.after_evaluation(step, metrics, groups))
+        metrics |= self.ranking.see(step, metrics)
+        self.cadence.is_stopped |= self.ranking.is_out_of_patience
+        return metrics
 
     def _obey(self, logged: Metrics) -> Metrics:
         self.cadence.is_stopped |= STOPPED in logged

@@ -2,34 +2,35 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterator
 from pathlib import Path
 
 from jgrpo.config.keys import replace_keys
 from jgrpo.config.recorded import settings_of
 from jgrpo.config.schema import Config
-from jgrpo.learner.optimizer import init_state, state_shapes
+from jgrpo.models.kernel_check import with_checked_kernel
 from jgrpo.reporting import dashboards, inline, symptoms
 from jgrpo.system import RunError, hosts, interrupts, log, runtime
 from jgrpo.system.errors import require_extra
 from jgrpo.training.builder import Builder, Setup
-from jgrpo.training.cadence import Cadence, check_length, last_step
-from jgrpo.training.callbacks import STOPPED, Callbacks
+from jgrpo.training.cadence import Cadence
+from jgrpo.training.callbacks import Callbacks
 from jgrpo.training.console import ProgressBar
 from jgrpo.training.identity import check_hosts_agree, identity_of
 from jgrpo.training.loop import train_steps
 from jgrpo.training.recorder import Boundary, Recorder
 from jgrpo.training.setup.model import on_devices
 from jgrpo.training.setup.out_of_memory import check_capacity
+from jgrpo.training.start import Starter
 from jgrpo.training.weights.pretrained import Pretrained
 from jgrpo.training.weights.snapshot import Snapshot
 from jgrpo.workdir.checkpoints import Progress
 from jgrpo.workdir.history import History, SettingsLog, check_for_updates
+from jgrpo.workdir.kept import KeptStep
 from jgrpo.workdir.lines import Watcher, read_metrics
 from jgrpo.workdir.ownership import claim, open_checkpoints
+from jgrpo.workdir.ranking import Ranking
 from jgrpo.workdir.records import MetricsLog
-from jgrpo.workdir.resume import check_resume, report_changes, stop_holds, training_changes
 
 
 def run_to_end(
@@ -41,6 +42,10 @@ def run_to_end(
     check_hosts_agree(config, setup)
     hosts.together(lambda: check_capacity(config, setup, remedy))
     setup = on_devices(config, setup, setup.pack_length)
+    if setup.teacher:
+        log.info("teacher: %s", config.teacher.name)
+        teacher = with_checked_kernel(setup.teacher, setup.pack_length)
+        setup = dataclasses.replace(setup, teacher=teacher)
     with runtime.explaining_memory(remedy), contextlib.ExitStack() as resources:
         return _Run(kind(config, setup, workdir, resources)).complete()
 
@@ -57,47 +62,52 @@ class _Run:
         )
         self.config = replace_keys(config, {"checkpoint.dir": ""}) if is_branch else config
         self.setup, self.workdir, self.resources = builder.setup, workdir, resources
-        self.cadence = Cadence(self.config, self.setup.epoch, self.source, bool(self.evaluation))
+        self.cadence = Cadence(
+            self.config, self.setup.epoch, self.source, bool(self.setup.held_out)
+        )
+        self.ranking = Ranking(config.best)
         self._holder = config.checkpoint.dir or str(workdir.resolve())
 
     def complete(self) -> Snapshot:
         config, setup, workdir = self.config, self.setup, self.workdir
         pretrained = Pretrained(config, setup, needs_reference=setup.algorithm.needs_reference)
+        if setup.teacher:
+            pretrained.load_teacher(setup.teacher)
         identity = identity_of(config, setup, workdir) | pretrained.checksums
-        start, saved = self._resume(identity) or self._start(pretrained, identity)
+        starter = Starter(setup, workdir, self.cadence, self.ranking, identity)
+        if resumed := starter.resume(self.origin, self._holder):
+            start, saved = resumed
+        elif config.branch.workdir:
+            start, saved = starter.branch(self.checkpoints)
+        else:
+            start, saved = starter.afresh(pretrained), identity
         settings = self._record_start(start, saved, identity)
         end = self._train(start, pretrained, identity, settings)
-        if self.cadence.is_stopped:
-            log.info(
-                "a callback stopped the run after step %d; to go on, edit or remove that function, "
-                "or raise num_steps",
-                end.step,
-            )
-        if shortage := self.source.shortage():
-            log.info("%s", shortage)
+        self._explain_end(end.step)
         if end.step == start.step:  # Nothing new was trained, so keep the checkpoint's fields.
             setup = dataclasses.replace(setup, export_fields=saved.get("export_fields", {}))
         snapshot = Snapshot(setup, str(identity["model"]), end.state.params, pretrained.frozen)
         if end.step:
             is_untrained = not end.state.moments.count
             hosts.from_leader(lambda: check_for_updates(workdir, settings.history, is_untrained))
-            self._export(snapshot, end.step)
-            settings.note_export(end.step)
+            step, snapshot = self._chosen(end.step, snapshot)
+            self._export(snapshot, step)
+            settings.note_export(step, end.step)
         return snapshot
 
     def _record_start(self, start: Boundary, saved: Progress, identity: Progress) -> SettingsLog:
-        """Writes the settings, the lease and a branch's first checkpoint, once all checks pass."""
-        is_new_branch = self.origin is not self.checkpoints
+        """Writes the settings and the lease, and copies a checkpoint that is another run's."""
+        is_borrowed = self.origin is not self.checkpoints
         history = History.of(max(start.step, 1), saved)
-        if is_new_branch:
-            history = history.branched(str(self.origin.folder), start.step)
+        if is_borrowed:
+            history = history.branched(str(self.origin.folder), start.step, saved)
             saved = saved | {"workdir": identity["workdir"], "history": dataclasses.asdict(history)}
-        if not self._is_finished(start.step):
+        if not self.cadence.is_finished(start.step):
             history = history.continued(start.step, saved, identity)
         settings = SettingsLog(self.workdir, history, start.step, saved, identity)
         if self.config.checkpoint.dir:
             hosts.from_leader(lambda: self.checkpoints.lease.take(self.workdir))
-        if is_new_branch:  # The other run may remove its copy at any time.
+        if is_borrowed:  # The other run may remove its copy at any time.
             self.checkpoints.save(start.step, start.state, saved)
             self.checkpoints.wait()
         return settings
@@ -111,6 +121,7 @@ class _Run:
             learner=learner,
             evaluation=self.evaluation,
             callbacks=Callbacks(self.setup.algorithm.callbacks),
+            ranking=self.ranking,
             checkpoints=self.checkpoints,
             identity=identity | {"history": dataclasses.asdict(settings.history)},
             metrics=self._metrics(start.step),
@@ -139,49 +150,29 @@ class _Run:
         if inline.is_in_a_notebook():
             yield start(inline.live_curves(read_metrics(workdir)))
 
-    def _resume(self, identity: Progress) -> tuple[Boundary, Progress] | None:
-        check = functools.partial(check_resume, current=identity, holder=self._holder)
-        setup = self.setup
-        shapes = state_shapes(setup.algorithm.optimizer, setup.trained_shapes, setup.model.layout)
-        if not (newest := self.origin.restore_newest(shapes, check)):
-            return None
-        step, state, saved = newest
-        self.source.set_state(saved["stream"])
-        if report_changes(saved, identity):
-            self.source.forget_responses()
-        self._check_length(step)
-        log.info("resuming after step %d", step)
-        self.cadence.is_stopped = stop_holds(saved, identity) and self._was_stopped(step, saved)
-        if self._is_finished(step):
-            if not self.cadence.is_stopped:
-                log.info("that was its last: for more, raise num_steps or choose a new workdir")
-            if unused := sorted(training_changes(saved, identity["config"])):
-                log.warning("no step is left to train, so %s changed nothing", ", ".join(unused))
-        return Boundary(step, state, self.source.get_state(), saved.get("metrics", {})), saved
+    def _explain_end(self, step: int) -> None:
+        if self.ranking.is_out_of_patience:
+            log.info(
+                "%d evaluations in a row gave no gain in %s, so the run ended after step %d; to "
+                "go on, raise best.patience",
+                *(self.config.best.patience, self.config.best.metric, step),
+            )
+        elif self.cadence.is_stopped:
+            log.info(
+                "a callback stopped the run after step %d; to go on, edit or remove that function, "
+                "or raise num_steps",
+                step,
+            )
+        if shortage := self.source.shortage():
+            log.info("%s", shortage)
 
-    def _was_stopped(self, step: int, saved: Progress) -> bool:
-        """Looks in the step's line too, since an evaluation's callbacks run after the save."""
-        if not self.setup.algorithm.callbacks:
-            return False
-        lines = (line for line in read_metrics(self.workdir) if line["step"] == step)
-        return STOPPED in hosts.from_leader(lambda: next(lines, saved.get("metrics", {})))
-
-    def _start(self, pretrained: Pretrained, identity: Progress) -> tuple[Boundary, Progress]:
-        self._check_length(0)
-        optimizer, layout = self.setup.algorithm.optimizer, self.setup.model.layout
-        state = init_state(optimizer, pretrained.trained(), layout)
-        return Boundary(0, state, self.source.get_state(), {}), identity
-
-    def _is_finished(self, done: int) -> bool:
-        last = last_step(self.config, self.setup.epoch, done, self.source.position)
-        return self.cadence.is_stopped or done >= last
-
-    def _check_length(self, done: int) -> None:
-        # Counts the prompts drawn, not just those used: prompts in flight must fit in the run too.
-        last = last_step(self.config, self.setup.epoch, done, self.source.drawn)
-        check_length(self.config, last, done)
-        if (step := self.config.profile.step) and not done < step <= last:
-            log.warning("profile.step has no effect: this runs from step %d to %d", done + 1, last)
+    def _chosen(self, last: int, snapshot: Snapshot) -> tuple[int, Snapshot]:
+        """Returns the step to export, and its weights. `snapshot` has those of the `last` step."""
+        best = self.ranking.announce(self.checkpoints.steps())
+        if best is None or best == last or not self.config.best.export:
+            return last, snapshot
+        kept = KeptStep(self.checkpoints, best, self.checkpoints.progress(best))
+        return best, snapshot._replace(trained=kept.arrays("params", self.setup.trained_shapes))
 
     def _export(self, snapshot: Snapshot, step: int) -> None:
         settings, target = self.config.export, self.workdir / "export"

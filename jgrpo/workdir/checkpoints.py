@@ -1,10 +1,11 @@
 """Orbax checkpoints: the train state, and a JSON record of where the run stands."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -26,15 +27,30 @@ class DamagedError(InputError):
     """A checkpoint cannot be read, fails its checksums, or holds values that are not finite."""
 
 
+@dataclasses.dataclass
+class _Retention:
+    """An Orbax preservation policy: the `newest` few steps stay, and so do the `pinned` ones."""
+
+    newest: int
+    pinned: Collection[int] = ()
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        kept = {*sorted(steps)[-self.newest :], *self.pinned}
+        return [step in kept for step in steps]
+
+
 class Checkpoints:
     """A folder of checkpoints. A step is listed, and older ones removed, once it is complete."""
 
     def __init__(self, folder: epath.Path, keep: int | None = None) -> None:
         """Keeps the newest `keep` steps. With None it only reads, which is safe during a run."""
         self.folder, self._only_reads = folder, keep is None
-        self.lease = Lease(folder)
+        self.lease, self._retention = Lease(folder), _Retention(keep or 0)
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep, create=keep is not None, cleanup_tmp_directories=keep is not None
+            preservation_policy=self._retention,
+            create=keep is not None,
+            cleanup_tmp_directories=keep is not None,
         )
         is_multihost = jax.process_count() > 1
         handlers = impatient_handlers() if is_multihost else None
@@ -48,9 +64,15 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return hosts.from_leader(lambda: sorted(self._manager.all_steps()))
 
-    def save(self, step: int, state: TrainState, progress: Progress) -> None:
-        """Copies the arrays, then writes them in the background. A failed write stops the run."""
+    def save(
+        self, step: int, state: TrainState, progress: Progress, pinned: Collection[int] = ()
+    ) -> None:
+        """Copies the arrays, then writes them in the background. A failed write stops the run.
+
+        The `pinned` steps are kept besides the newest.
+        """
         self.wait()
+        self._retention.pinned = pinned
         if step in self.steps():
             return
         hosts.from_leader(self.lease.check)

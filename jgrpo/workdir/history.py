@@ -33,7 +33,7 @@ class History:
     run: str  # A random id, by which a workdir recognises its checkpoints.
     # Each span is {"from_step": N, "settings": {...}}. The first has all keys, later ones changes.
     spans: list[dict[str, Any]]
-    branched_from: dict[str, Any] | None = None  # The `dir` and `step` of another run's checkpoint.
+    branched_from: dict[str, Any] | None = None  # Another run's checkpoint, and what was taken.
 
     @classmethod
     def of(cls, step: int, progress: Progress) -> "History":
@@ -46,8 +46,13 @@ class History:
         span = {"from_step": step, "settings": _recorded(progress)}
         return cls(_new_id(), [span])
 
-    def branched(self, folder: str, step: int) -> "History":
-        return History(_new_id(), self.spans, {"dir": folder, "step": step})
+    def branched(
+        self, folder: str, step: int, parent: Progress, *, optimizer: bool = True, data: bool = True
+    ) -> "History":
+        """Starts a branch's history. `parent` is the progress record of `step` in `folder`."""
+        origin = {"dir": folder, "step": step, "optimizer": optimizer, "data": data}
+        origin |= {"workdir": parent.get("workdir"), "run": parent.get("history", {}).get("run")}
+        return History(_new_id(), self.spans, origin)
 
     def continued(self, step: int, saved: Progress, identity: Progress) -> "History":
         """Adds a span from `step + 1` if `identity` has other settings than checkpoint `saved`."""
@@ -66,6 +71,12 @@ def read_history(workdir: Path) -> dict[str, Any]:
     with contextlib.suppress(InputError):
         return read_json(workdir / "history.json")
     return {}
+
+
+def inherited_steps(workdir: Path) -> int:
+    """How many of a branch's steps its parent trained, so that it has no records of them."""
+    origin = read_history(workdir).get("branched_from") or {}
+    return origin["step"] if origin.get("data") else 0
 
 
 class SettingsLog:
@@ -97,9 +108,9 @@ class SettingsLog:
         """Records that checkpoint `step` is complete, so a resume that finds none is refused."""
         self._write_history(saved_step=step)
 
-    def note_export(self, step: int) -> None:
-        self._write_config("export.")
-        self._write_history(saved_step=step, export_step=step)
+    def note_export(self, step: int, last: int) -> None:
+        self._write_config("export.", "best.export")
+        self._write_history(saved_step=last, export_step=step)
 
     def _write_history(self, **steps: int) -> None:
         self._steps |= steps
@@ -119,7 +130,7 @@ def check_for_updates(workdir: Path, history: History, is_untrained: bool) -> No
     Making a run longer counts as a change. If all groups had equal rewards, this only warns. If
     there was no reward or no finite gradient, the run has failed.
     """
-    if not (is_untrained or history.spans[1:]):
+    if not (is_untrained or history.spans[1:] or history.branched_from):
         return
     first = 1 if is_untrained else history.spans[-1]["from_step"]
     lines = [line for line in read_metrics(workdir) if line["step"] >= first]

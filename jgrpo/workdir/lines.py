@@ -37,6 +37,11 @@ def read_metrics(workdir: Path) -> Iterator[Line]:
         yield line
 
 
+def line_of(workdir: Path, step: int) -> Line:
+    """Returns a step's metrics, or {} if it has no line yet."""
+    return next((line for line in read_metrics(workdir) if line["step"] == step), {})
+
+
 def number(line: Line, name: str) -> float:
     """Returns the metric `name`, or NaN if it is missing or not a finite number."""
     value = line.get(name)

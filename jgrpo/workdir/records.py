@@ -14,6 +14,7 @@ from jgrpo.data.problem import Problem
 from jgrpo.engines.protocol import Response
 from jgrpo.rollout.filtering import Verdict
 from jgrpo.system import InputError, RunError, hosts, log, os_errors_as
+from jgrpo.workdir.history import inherited_steps
 from jgrpo.workdir.lines import Watcher
 
 _TRACES_PER_FILE = 10_000
@@ -75,7 +76,8 @@ class MetricsLog:
         steps = hosts.from_leader(lambda: _cut_after(path, resumed_step) if path.exists() else [])
         self.last_step = max(steps, default=-1)
         # A missing line for `resumed_step` is no gap, since the checkpoint holds its metrics.
-        _warn_of_gap(path, sorted(set(range(1, resumed_step)).difference(steps)))
+        expected = range(inherited_steps(workdir) + 1, resumed_step)
+        _warn_of_gap(path, sorted(set(expected).difference(steps)))
 
     def write(self, step: int, metrics: dict[str, Any]) -> None:
         line = {"step": step} | dict(sorted(metrics.items()))
@@ -106,7 +108,7 @@ class TraceLog:
 
     def __init__(self, workdir: Path, resumed_step: int, model_name: str) -> None:
         self._folder, self._model_name = workdir / "traces", model_name
-        self._written = self._last_step = 0
+        self._written, self._last_step = 0, inherited_steps(workdir)
         hosts.from_leader(lambda: self._cut_after(resumed_step))
 
     def _cut_after(self, step: int) -> None:

@@ -1,9 +1,11 @@
 """Comparing a run with its checkpoint: which changes a resume refuses, and which it reports."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from jgrpo.config.keys import flatten
 from jgrpo.config.recorded import Settings, settings_in
+from jgrpo.config.sections.model import BranchConfig
 from jgrpo.ops.checksums import differ
 from jgrpo.system import InputError, log
 from jgrpo.workdir.checkpoints import Progress
@@ -15,7 +17,7 @@ _PORTABLE = (
     *("data.train", "data.eval", "data.cache", "data.date", "rollout.engine", "rollout.slots"),
     *("trainer.pack_length", "trainer.microbatch_size", "trainer.logit_chunk", "trainer.remat"),
     *("reward.workers", "reward.timeout", "atropos.", "code.url", "judge.url"),
-    *("checkpoint.dir", "checkpoint.every", "checkpoint.take_over"),
+    *("checkpoint.dir", "checkpoint.every", "checkpoint.take_over", "best.export", "branch."),
     *("traces.", "tensorboard.", "wandb.", "console.", "export.", "profile.", "callbacks"),
 )
 
@@ -24,6 +26,13 @@ _SAMPLING_KEYS = (
     *(f"rollout.{key}" for key in ("temperature", "top_p", "top_k", "max_new_tokens", "stop")),
     "rollout.keep_special_tokens",
     *(f"tools.{key}" for key in ("functions", "syntax", "max_calls")),
+)
+
+# Changing one of these keys makes the evaluations before and after it incomparable.
+_EVALUATION_KEYS = (
+    *("best.metric", "best.goal", "eval.max_new_tokens", "eval.temperature", "eval.top_"),
+    *("rollout.max_new_tokens", "rollout.stop", "tools.functions", "teacher.name"),
+    *("reward.function", "reward.verifier", "reward.format", "reward.max_score"),
 )
 
 
@@ -59,38 +68,74 @@ def stop_holds(saved: Progress, current: Progress) -> bool:
     return not changes & {"callbacks", "num_steps", "num_epochs"}
 
 
+def evaluates_alike(saved: Progress, current: Progress) -> bool:
+    """Whether the checkpoint's values of `best.metric` can be compared with new ones."""
+    changes = changed_settings(saved, current["config"])
+    is_same_data = saved.get("held_out_sha256") == current["held_out_sha256"]
+    return is_same_data and not any(key.startswith(_EVALUATION_KEYS) for key in changes)
+
+
 def check_resume(saved: Progress, current: Progress, holder: str) -> None:
     """Raises if `saved` is from a different run. The message names `holder` as its folder."""
     changes = changed_settings(saved, current["config"])
-    fixed = {
-        "seed": True,
-        "model.name": saved["model"] != current["model"],
-        "rollout.group_size": saved["stream"].get("buffer"),
-    }
-    refused = [changes[path] for path, matters in fixed.items() if matters and path in changes]
-    if saved.get("lora") != current["lora"]:
-        causes = [change for path, change in changes.items() if path.startswith("lora.")]
-        refused += ["its LoRA settings differ", *causes]
-    elif differ("frozen", saved, current):
-        refused += ["the weights of model.name, which the adapter was trained on, differ"]
-    elif differ("reference", saved, current):
+    refused = list(_weight_conflicts(saved, current, changes))
+    if not refused and differ("reference", saved, current):
         key = "lora.adapter" if current["lora"] else "model.name"
         refused += [f"the weights of {key}, which are the KL term's reference, differ"]
-    elif saved.get("optimizer_state") != current["optimizer_state"]:
-        refused += ["its optimizer's state has other arrays, or holds another learning rate"]
-        refused += filter(None, map(changes.get, ["optimizer.kind", "optimizer.learning_rate"]))
-    model = _differences(saved.get("architecture", {}), current["architecture"])
-    refused += [f"the model's {change}" for change in model.values()]
-    if saved["prompts_sha256"] != current["prompts_sha256"]:
-        causes = [
-            change for path, change in changes.items() if path.startswith(("data.", "jeton."))
-        ]
-        refused += ["the training prompts differ", *causes]
+    refused = refused or list(_optimizer_conflicts(saved, current, changes))
+    refused += _data_conflicts(saved, current, changes)
+    if current["config"]["branch"]["workdir"]:  # A branch also resumes with these keys unset.
+        refused += [change for path, change in changes.items() if path.startswith("branch.")]
     if refused:
         flags = "--workdir" + " and checkpoint.dir" * (holder != current["workdir"])
         raise InputError(
             f"{holder} holds a different run: {'; '.join(refused)}. Choose a new {flags}"
         )
+
+
+def check_branch(parent: Progress, current: Progress, config: BranchConfig) -> None:
+    """Raises unless this run can take what `config` asks for from the checkpoint `parent`."""
+    changes = changed_settings(parent, current["config"])
+    parts = [
+        ("weights", True, _weight_conflicts, "use its export as model.name"),
+        ("optimizer's state", config.optimizer, _optimizer_conflicts, "unset branch.optimizer"),
+        ("place in the data", config.data, _data_conflicts, "unset branch.data"),
+    ]
+    for name, is_taken, conflicts, remedy in parts:
+        if is_taken and (causes := "; ".join(conflicts(parent, current, changes))):
+            raise InputError(
+                f"this run cannot take the {name} of {config.workdir}: {causes}. Give it that "
+                f"run's settings, or {remedy}"
+            )
+
+
+def _weight_conflicts(saved: Progress, current: Progress, changes: dict[str, str]) -> Iterator[str]:
+    if saved["model"] != current["model"] and "model.name" in changes:
+        yield changes["model.name"]
+    if saved.get("lora") != current["lora"]:
+        yield "its LoRA settings differ"
+        yield from (change for path, change in changes.items() if path.startswith("lora."))
+    elif differ("frozen", saved, current):
+        yield "the weights of model.name, which the adapter was trained on, differ"
+    model = _differences(saved.get("architecture", {}), current["architecture"])
+    yield from (f"the model's {change}" for change in model.values())
+
+
+def _optimizer_conflicts(
+    saved: Progress, current: Progress, changes: dict[str, str]
+) -> Iterator[str]:
+    if saved.get("optimizer_state") != current["optimizer_state"]:
+        yield "its optimizer's state has other arrays, or holds another learning rate"
+        yield from filter(None, map(changes.get, ["optimizer.kind", "optimizer.learning_rate"]))
+
+
+def _data_conflicts(saved: Progress, current: Progress, changes: dict[str, str]) -> Iterator[str]:
+    fixed = ["seed"] + ["rollout.group_size"] * bool(saved["stream"].get("buffer"))
+    yield from filter(None, map(changes.get, fixed))
+    if saved["prompts_sha256"] != current["prompts_sha256"]:
+        yield "the training prompts differ"
+        sections = "data.", "sft.", "jeton."
+        yield from (change for path, change in changes.items() if path.startswith(sections))
 
 
 def report_changes(saved: Progress, current: Progress) -> bool:
@@ -102,6 +147,8 @@ def report_changes(saved: Progress, current: Progress) -> bool:
         log.warning("the training prompts are those of the checkpoint, but their answers are not")
     if saved.get("reward_sha256", current["reward_sha256"]) != current["reward_sha256"]:
         log.warning("the code of reward.function has changed since the checkpoint")
+    if differ("teacher", saved, current):
+        log.warning("the teacher's weights are not those of the checkpoint")
     for key in changed_code(saved, current):
         log.warning("the code of %s has changed since the checkpoint", key)
     if saved.get("workdir", current["workdir"]) != current["workdir"]:

@@ -1,11 +1,12 @@
 """Each method that TRL also has moves a tiny model's weights as TRL does, on the same responses."""
 
+import json
 import runpy
 from pathlib import Path
 
 import pytest
 
-from tests import tiny
+from tests import runs, tiny
 
 pytestmark = pytest.mark.parity
 
@@ -48,9 +49,13 @@ CASES = {
 }
 
 
+def comparer(name):
+    return runpy.run_path(str(Path(__file__).parents[2] / f"experiments/{name}.py"))["compare"]
+
+
 @pytest.fixture(scope="module")
 def compare():
-    return runpy.run_path(str(Path(__file__).parents[2] / "experiments/trl_replay.py"))["compare"]
+    return comparer("trl_replay")
 
 
 @pytest.fixture(scope="module")
@@ -69,3 +74,35 @@ def test_the_weights_move_as_in_trl(train, compare, model, files, tmp_path, caps
     assert result["cosine"] > 0.999
     assert result["size"] == pytest.approx(1, abs=0.03)
     assert not control or control["cosine"] < 0.999
+
+
+MARKED = tiny.TEMPLATE.replace(
+    "{{ m.content }}<end>",
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<end>{% endgeneration %}"
+    "{% else %}{{ m.content }}<end>{% endif %}",
+)
+# A row from a chat, its chat template, and the argument of TRL's that masks its prompts.
+ROWS = {
+    "messages": (lambda c: {"messages": c}, "marked.jinja", "assistant_only_loss"),
+    "chats": (lambda c: {"prompt": c[:-1], "completion": c[-1:]}, "", "completion_only_loss"),
+    "text": (
+        lambda c: {"prompt": c[0]["content"], "completion": c[1]["content"]},
+        "none",
+        "completion_only_loss",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_supervised_training_moves_them_as_in_trl(fine_tune, model, tmp_path, monkeypatch, name):
+    (row, template, masking), compare = ROWS[name], comparer("trl_sft")
+    monkeypatch.chdir(tmp_path)
+    Path("marked.jinja").write_text(MARKED)
+    Path("rows.jsonl").write_text("".join(f"{json.dumps(row(runs.chat(n)))}\n" for n in range(14)))
+    settings = f"model.name={model}", f"data.chat_template={template}", "num_steps=5"
+    settings += "optimizer.kind=sgd", "optimizer.learning_rate=0.05", "optimizer.max_grad_norm=0"
+    fine_tune(run := tmp_path / "run", *settings, data="rows.jsonl")
+    result, control = compare(run), compare(run, **{masking: False})
+    print(f"{name}: {result}; without the mask: {control}")
+    assert result["cosine"] > 0.999 > control["cosine"]
+    assert result["size"] == pytest.approx(1, abs=0.03)

@@ -253,6 +253,21 @@ def callback(step, log_metric, stop):
 
 
 @multihost
+def test_a_branch_with_a_teacher_exports_its_best_step(launch, train, tiny_folder, files, tmp_path):
+    train(tmp_path / "parent", "num_steps=2")
+    settings = f"branch.workdir={tmp_path}/parent", "branch.optimizer", "num_steps=3"
+    settings += f"teacher.name={tiny_folder}", "teacher.reward_weight=0", "eval.every=1"
+    settings += "stream.active_sampling=false", f"data.eval={files}/eval.jsonl"
+    settings += "best.metric=eval/teacher_kl", "best.goal=highest"
+    statuses, outputs = finish(launch(tmp_path / "two", *settings))
+    assert statuses == (0, 0), outputs
+    alone = [line["eval/teacher_kl"] for line in train(tmp_path / "one", *settings)]
+    both = [line["eval/teacher_kl"] for line in lines(tmp_path / "two/metrics.jsonl")]
+    assert both == pytest.approx(alone, rel=1e-3)
+    assert f"the model after step {np.argmax(alone)} is in" in outputs[0] and np.argmax(alone) < 3
+
+
+@multihost
 def test_a_users_functions_keep_the_hosts_in_step(launch, tmp_path):
     (path := tmp_path / "mine.py").write_text(MINE)
     settings = f"loss.advantages={path}:noisy", f"loss.kind={path}:plain", "optimizer.kind=muon"

@@ -10,8 +10,8 @@ from jgrpo.config.keys import key
 class DataConfig:
     train: object = key(
         "",
-        "A file, pattern or folder of JSONL, JSON, CSV, TSV or Parquet; hf:OWNER/NAME; or "
-        "gym:TASK. Options follow a colon, and ' + ' mixes sources: "
+        "A file, pattern or folder of JSONL, JSON, CSV, TSV or Parquet; hf:OWNER/NAME; "
+        "gym:TASK; or traces:WORKDIR. Options follow a colon, and ' + ' mixes sources: "
         "'a.csv:fraction=0.5 + hf:openai/gsm8k:subset=main,count=1000'.",
     )
     eval: object = key("", "Held-out problems, given like data.train. Empty turns evaluation off.")
@@ -68,6 +68,17 @@ class AtroposConfig:
     )
     port: int = key(9004, "The port to serve completions on.", at_least=1, below=2**16)
     max_request_bytes: int = key(2**22, "The largest request that is accepted.", at_least=1024)
+
+
+@dataclass(frozen=True)
+class SftConfig:
+    completion_column: str = key(
+        "", "The reply to each prompt. If unset, the column completion, or else messages."
+    )
+    max_tokens: int = key(
+        2048, "The longest conversation; see data.overlong.", at_least=2, at_most=2**19
+    )
+    batch_size: int = key(32, "Rows in a step.", at_least=1, at_most=2**16)
 
 
 @dataclass(frozen=True)

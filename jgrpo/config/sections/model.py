@@ -1,4 +1,4 @@
-"""The keys for the model, and for the devices and hosts that it is sharded over."""
+"""The keys for a run's models, and for the devices and hosts that they are sharded over."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -21,6 +21,28 @@ class ModelConfig:
         "auto", "auto uses a fused kernel on a TPU, or in bfloat16 on an NVIDIA GPU; otherwise xla."
     )
     trust_remote_code: bool = key(False, "Let the tokenizer run code that comes with the model.")
+
+
+@dataclass(frozen=True)
+class TeacherConfig:
+    name: str = key(
+        "",
+        "A model with the same tokenizer, given like model.name. It scores the sampled tokens, and "
+        "each token's reverse KL to it is subtracted from that token's advantage.",
+    )
+    revision: str = key("", "Like model.revision, for the teacher.")
+    weight: float = key(1.0, "Weight of the reverse KL in the advantage.", above=0)
+    reward_weight: float = key(
+        1.0, "Weight of the reward's advantage. With 0, rewards are only reported.", at_least=0
+    )
+
+
+@dataclass(frozen=True)
+class BranchConfig:
+    workdir: str = key("", "Another run, whose weights this one starts from. It is only read.")
+    step: str = key("", "A step that it has kept, or best. If unset, its newest.")
+    optimizer: bool = key(False, "Take its optimizer's state too.")
+    data: bool = key(False, "Take its place in the data too, and go on counting its steps.")
 
 
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")

@@ -19,6 +19,26 @@ class CheckpointConfig:
 
 
 @dataclass(frozen=True)
+class BestConfig:
+    metric: str = key(
+        "", "An evaluation's metric, such as eval/accuracy, whose best checkpoints are kept too."
+    )
+    goal: Literal["highest", "lowest"] | None = key(
+        None, "Which value is best. If unset, the lowest if the name ends in loss or kl."
+    )
+    keep: int = key(1, "How many of the best checkpoints are kept.", at_least=1)
+    export: bool = key(True, "Export the best checkpoint, and not the last.")
+    patience: int | None = key(
+        None, "Stop after this many evaluations in a row without a gain.", at_least=1
+    )
+    min_gain: float = key(0.0, "For best.patience, a gain must exceed this.", at_least=0)
+
+    @property
+    def wanted(self) -> str:
+        return self.goal or ("lowest" if self.metric.endswith(("loss", "kl")) else "highest")
+
+
+@dataclass(frozen=True)
 class TracesConfig:
     enabled: bool = key(True, "Write every training response to traces/.")
 

@@ -68,6 +68,12 @@ class RewardConfig:
         return self.format_weight if self.format == "add" else 0.0
 
     @property
+    def is_absent(self) -> bool:
+        """Whether nothing gives a reward, which only a teacher or supervised training allows."""
+        has_terms = self.functions or self.weight_of_verifiers
+        return not (has_terms or self.format == "add" or self.non_stop_penalty is not None)
+
+    @property
     def weight_of_verifiers(self) -> float:
         return float(not self.functions) if self.verifier_weight is None else self.verifier_weight
 

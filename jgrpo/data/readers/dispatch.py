@@ -16,6 +16,7 @@ from jgrpo.data.accounting import Report
 from jgrpo.data.problem import Row
 from jgrpo.data.readers.files import open_files
 from jgrpo.data.readers.reader import Reader, Role
+from jgrpo.data.readers.traces import open_traces
 from jgrpo.data.rows.row_size import MAX_DEPTH
 from jgrpo.data.source import Source
 from jgrpo.system import InputError
@@ -29,6 +30,8 @@ def open_source(source: Source, role: Role, known: Collection[str], held_out: Se
     location, options = source.location, source.options
     if source.kind == "gym":
         return _open_task(location, options, role, held_out)
+    if source.kind == "traces":
+        return open_traces(location, options)
     if isinstance(location, list | tuple):
         return _open_list(location, source.name)
     folder = Path(os.path.expanduser(location)) if source.kind == "files" else None

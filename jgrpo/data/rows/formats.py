@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jgrpo.data.problem import Prompt
@@ -34,6 +35,7 @@ class Fields(NamedTuple):
     columns: dict[str, Any]  # All but the prompt.
     verifiers: Any  # open-instruct's `dataset`: a name, a list of names, or None.
     data_source: str  # verl's `data_source`, or empty.
+    chat: Sequence[dict[str, Any]] = ()  # For supervised training: the prompt with its replies.
 
 
 class _Layout(NamedTuple):

@@ -12,12 +12,8 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
-def read_prompt(value: Any, column: str) -> Prompt:
-    """Returns a cell's prompt, as normalised text or messages.
-
-    A column named `messages` holds a whole conversation, so its final assistant turn is removed. In
-    any other column, a final assistant turn is the start of the response.
-    """
+def read_cell(value: Any, column: str) -> Prompt:
+    """Returns a cell's normalised text or messages."""
     if isinstance(value, str) and _WRITTEN_CHAT.match(value):
         # NumPy, and so `datasets`, prints a list without commas.
         value = parse_cell(re.sub(r"\}\n\s*\{", "}, {", value))
@@ -29,8 +25,17 @@ def read_prompt(value: Any, column: str) -> Prompt:
         return unicodedata.normalize("NFC", value)
     if not isinstance(value, list):
         raise InputError(f"{column!r} must be text or a list of messages, not {value!r:.60}")
+    return [_message(item, column) for item in value]
 
-    messages = [_message(item, column) for item in value]
+
+def read_prompt(value: Any, column: str) -> Prompt:
+    """Returns a cell's prompt.
+
+    A column named `messages` holds a whole conversation, so its final assistant turn is removed. In
+    any other column, a final assistant turn is the start of the response.
+    """
+    if isinstance(messages := read_cell(value, column), str):
+        return messages
     last = messages[-1]
     if last["role"] == "assistant" and (column == "messages" or not last["content"]):
         messages.pop()

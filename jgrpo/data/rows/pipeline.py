@@ -1,6 +1,8 @@
 """Turns one source's rows into tokens: transform, find the fields, choose verifiers, encode."""
 
+import dataclasses
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +13,10 @@ from jgrpo.data.accounting import Report
 from jgrpo.data.cache import Entry
 from jgrpo.data.problem import Problem, Row, key_of
 from jgrpo.data.rows.checks import Checker
-from jgrpo.data.rows.formats import Formats
+from jgrpo.data.rows.conversations import Conversations
+from jgrpo.data.rows.formats import Fields, Formats
 from jgrpo.data.rows.prompts import Encoder
+from jgrpo.data.rows.replies import Replies
 from jgrpo.data.rows.row_size import check_values
 from jgrpo.data.rows.transforms import Transforms
 from jgrpo.data.rows.unseen import unseen_columns
@@ -28,10 +32,11 @@ class Pipeline(NamedTuple):
     source: Source
     report: Report  # Accounts for every row.
     transforms: Transforms
-    formats: Formats
+    formats: Formats | Conversations
     checker: Checker | None
     encoder: Encoder
     drops_unusable: bool
+    replies: Replies | None = None  # Only for supervised training.
 
     def run(self, rows: Iterable[Row]) -> Iterator[list[Entry]]:
         """Yields the entries of the rows that are kept, in chunks."""
@@ -40,9 +45,12 @@ class Pipeline(NamedTuple):
         with tqdm(rows, name, unit=" rows", leave=False, delay=2, disable=None) as bar:
             for entries in map(self._encode, self._chunks(bar)):
                 for _, problem, tokens in entries:
-                    prompts.update(np.array([len(tokens), *tokens], "<i4").tobytes())
+                    for ids in tokens, *itertools.chain(*problem.examples):
+                        prompts.update(np.array([len(ids), *ids], "<i4").tobytes())
+                        report.top_token = max(report.top_token, (max(ids), problem.origin))
+                    for example in problem.examples:
+                        report.longest_example = max(report.longest_example, len(example.tokens))
                     answers.update(f"{problem.answer!a}\n".encode())
-                    report.top_token = max(report.top_token, (max(tokens), problem.origin))
                     report.columns |= dict.fromkeys(problem.columns)
                 yield entries
         report.tokens_sha256, report.answers_sha256 = prompts.hexdigest(), answers.hexdigest()
@@ -70,20 +78,27 @@ class Pipeline(NamedTuple):
 
     def _if_usable(self, row: Row, values: dict[str, Any]) -> list[tuple[int, Problem]]:
         try:
-            return [self._recognise(row, values)]
+            key, problem = self._recognise(row, fields := self.formats.read(values))
+            if not (self.replies and fields.chat):
+                return [(key, problem)]
+            examples = self.replies.examples(problem, fields.chat)
         except InputError as error:
             if not self.drops_unusable:
                 remedy = "data.unusable_rows=drop leaves out such rows, and counts them"
                 raise InputError(f"{error}. Or {remedy}") from error
             self.report.dropped.add("unusable", f"{row.origin}: {error}")
             return []
+        if not examples:
+            self.replies.refuse_as_too_long(row.origin)
+            return []
+        return [(key, dataclasses.replace(problem, examples=examples))]
 
-    def _recognise(self, row: Row, values: dict[str, Any]) -> tuple[int, Problem]:
-        """Returns a row's prompt key and its problem. `values` is the row after the transforms."""
-        fields = self.formats.read(values)
-        checks = self.checker.checks(fields, row) if self.checker else ()
+    def _recognise(self, row: Row, fields: Fields) -> tuple[int, Problem]:
+        """Returns a row's prompt key and its problem. `fields` are from after the transforms."""
+        only_has_replies = fields.chat and fields.answer is None
+        checks = self.checker.checks(fields, row) if self.checker and not only_has_replies else ()
         self.report.formats.add("reasoning-gym" if row.task else fields.format, row.origin)
-        name = fields.data_source or self.source.name
+        name = (not self.source.is_named and fields.data_source) or self.source.name
         if row.task and self.source.location == "composite":
             name = f"{self.source.name}/{row.task.name}"
         # A gym problem is held out by its generated question, not by the transformed one.

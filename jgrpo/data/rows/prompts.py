@@ -52,11 +52,22 @@ class Encoder:
                 texts.append(self._render(*chat))
             except InputError as error:
                 raise InputError(f"{problem.origin}: {error}") from error
-        return list(map(self._fit, problems, chats, self._tokenize(texts)))
+        return list(map(self._fit, problems, chats, self.tokenize(texts)))
 
     def text(self, prompt: Prompt) -> str:
         """Returns the rendered prompt: all the text that precedes the response."""
         return self._render(self._messages(Problem(prompt, {}, "")), None)
+
+    def before_reply(self, problem: Problem) -> str:
+        """Returns the text that `encode` tokenises, before any truncation."""
+        text = self._already_templated(problem)
+        return text or self._render(self._messages(problem), self._tools(problem))
+
+    def finished(self, problem: Problem) -> str:
+        """Renders a chat whose last turn is the assistant's, and closes that turn."""
+        assert self._template
+        chat = self._messages(problem), self._template, self._tools(problem)
+        return self._tokenizer.render(*chat, self._style.template_kwargs, is_over=True)
 
     def _already_templated(self, problem: Problem) -> str:
         """Returns the prompt's text if it is already templated, and otherwise an empty string."""
@@ -125,7 +136,7 @@ class Encoder:
             messages, self._template, tools, self._style.template_kwargs, continues=continues
         )
 
-    def _tokenize(self, texts: Sequence[str]) -> list[list[int] | None]:
+    def tokenize(self, texts: Sequence[str]) -> list[list[int] | None]:
         """Returns each text's tokens, or None for a text that is far too long."""
         short = [text if len(text) <= self._most_characters else "" for text in texts]
         # A template has written the special tokens; adding them again would double the BOS.
@@ -140,7 +151,7 @@ class Encoder:
             raise InputError(f"{problem.origin}: the prompt has no tokens")
         if tokens and len(tokens) <= limit:
             return tokens
-        too_long = f"longer than data.max_prompt_tokens ({limit})"
+        too_long = f"longer than {self._style.limit_key} ({limit})"
         origin = f"{problem.origin}, with {len(tokens)} tokens" if tokens else problem.origin
         if overlong == "error":
             raise InputError(f"{origin}: the prompt is {too_long}; raise it, or see data.overlong")
@@ -162,7 +173,7 @@ class Encoder:
         def tokens_with(size: int) -> list[int] | None:
             kept = text[-size:] if self._style.overlong == "truncate_left" else text[:size]
             cut = [*messages[:turn], messages[turn] | {"content": start + kept}]
-            (tokens,) = self._tokenize([self._render(cut + messages[turn + 1 :], tools)])
+            (tokens,) = self.tokenize([self._render(cut + messages[turn + 1 :], tools)])
             return tokens if tokens and len(tokens) <= self._style.max_tokens else None
 
         sizes = range(1, min(len(text), self._most_characters) + 1)

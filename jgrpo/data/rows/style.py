@@ -36,6 +36,7 @@ class Style(NamedTuple):
     max_tokens: int
     overlong: str
     catalogue: Catalogue
+    limit_key: str = "data.max_prompt_tokens"  # The key that set `max_tokens`.
 
     @property
     def own_template(self) -> str | None:

@@ -23,13 +23,16 @@ class _NoBar(tqdm):
 
 
 def model_folder(
-    name: str, *, revision: str = "", weights: bool = False, code: bool = False
+    name: str, *, revision: str = "", weights: bool = False, code: bool = False, key: str = "model"
 ) -> Path:
-    """A local folder with the model's config and tokenizer, and its weights and code if asked."""
+    """A local folder with the model's config and tokenizer, and its weights and code if asked.
+
+    Errors name `key` as the section of the settings.
+    """
     folder = Path(name).expanduser()
     if folder.is_dir():
         if revision:
-            raise InputError(f"model.revision is for the hub, and {name} is a folder; unset it")
+            raise InputError(f"{key}.revision is for the hub, and {name} is a folder; unset it")
         return folder
     download = functools.partial(huggingface_hub.snapshot_download, name, revision=revision or None)
     try:
@@ -40,8 +43,8 @@ def model_folder(
             folder = Path(download(allow_patterns=patterns, tqdm_class=bar))
         return folder
     except Exception as error:  # Bad ids and HTTP, network and disk errors share no base class.
-        at = f" at model.revision {revision!r}" * bool(revision)
-        raise not_supplied(f"model.name {name!r}{at} is not a folder", error) from error
+        at = f" at {key}.revision {revision!r}" * bool(revision)
+        raise not_supplied(f"{key}.name {name!r}{at} is not a folder", error) from error
 
 
 def folder_of(model: ModelConfig, *, weights: bool = False) -> Path:
@@ -54,9 +57,9 @@ def is_folder(name: str) -> bool:
     return Path(name).expanduser().is_dir()
 
 
-def commit_of(model: ModelConfig) -> str:
-    """The hub commit that the model's name and revision resolve to. Empty for a local folder."""
-    return "" if is_folder(model.name) else folder_of(model).name
+def commit_of(name: str, key: str) -> str:
+    """The newest commit of a hub model. Empty for a local folder."""
+    return "" if is_folder(name) else model_folder(name, key=key).name
 
 
 def lasting_name(name: str) -> str:

@@ -128,15 +128,19 @@ class Tokenizer:
         keywords: dict[str, Any],
         *,
         continues: bool = False,
+        is_over: bool = False,
     ) -> str:
-        """Renders a chat up to the assistant's reply. `continues` leaves the last message open."""
+        """Renders a chat up to the assistant's reply.
+
+        With `continues` the last message stays open, and with `is_over` no reply is begun.
+        """
         try:
             return self.inner.apply_chat_template(
                 messages,
                 tools,
                 chat_template=template,
                 tokenize=False,
-                add_generation_prompt=not continues,
+                add_generation_prompt=not (continues or is_over),
                 continue_final_message=continues,
                 **keywords,
             )

@@ -108,7 +108,7 @@ def _is_rounded(file: safetensors.safe_open, name: str, like: jax.ShapeDtypeStru
     return bool((row.astype(like.dtype) != row).any())
 
 
-def load_params(folder: Path, shapes: Params) -> Params:
+def load_params(folder: Path, shapes: Params, *, may_round: bool = False) -> Params:
     """Loads the tree that `param_shapes` describes. Missing, extra or misshapen tensors raise."""
     files, flat = _open_tensors(folder), traverse_util.flatten_dict(shapes)
     wanted = {tensor_name(path): like for path, like in flat.items()}
@@ -123,7 +123,7 @@ def load_params(folder: Path, shapes: Params) -> Params:
         raise InputError(f"{folder} has tensors that its config.json does not use: {extra[0]}, ...")
     for name, like in wanted.items():
         check_tensor(files[name], name, like, folder)
-    if any(_is_rounded(files[name], name, like) for name, like in wanted.items()):
+    if not may_round and any(_is_rounded(files[name], name, like) for name, like in wanted.items()):
         log.warning("the weights in %s are rounded to bfloat16; see lora.base_dtype", folder)
 
     arrays = (read_tensor(files[name], name, like) for name, like in wanted.items())

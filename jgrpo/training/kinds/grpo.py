@@ -1,6 +1,7 @@
 """GRPO training: its batch source (prompts or Atropos) and its learner, in the shared loop."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,18 +13,23 @@ from jgrpo.atropos.request_queue import RequestQueue
 from jgrpo.atropos.server import serving
 from jgrpo.atropos.stream import AtroposStream
 from jgrpo.atropos.verdicts import BatchReader
+from jgrpo.batching.packing import Group, Sample
 from jgrpo.config.idle import warn_of_idle_settings
 from jgrpo.config.schema import Config
 from jgrpo.data.iterator import PromptIterator
 from jgrpo.learner.descent import Descent
+from jgrpo.learner.held_out import HeldOut
 from jgrpo.learner.optimizer import TrainState
+from jgrpo.learner.teacher import Teacher
 from jgrpo.learner.throughput import Meter
 from jgrpo.learner.update import Updater
+from jgrpo.models.decoder import Params
 from jgrpo.rollout.batch_source import Rollouts
 from jgrpo.rollout.collector import Collector
 from jgrpo.rollout.curriculum import Curriculum
 from jgrpo.rollout.filtering import Filter
 from jgrpo.rollout.metrics import Metrics
+from jgrpo.rollout.scored import ScoredGroup, by_source
 from jgrpo.rollout.stream import Stream
 from jgrpo.system import InputError, hosts, log
 from jgrpo.training import console
@@ -58,6 +64,8 @@ class _Learner(NamedTuple):
     updater: Updater
     traces: TraceLog
     meter: Meter
+    teacher: Teacher | None
+    held_out: HeldOut | None  # For the KL to the teacher.
 
     @property
     def descent(self) -> Descent:
@@ -78,11 +86,25 @@ class _Learner(NamedTuple):
         rates = self.meter.rates(batch.groups, seconds / config.trainer.epochs)
         return state, metrics | batch.metrics | rates | {"time/update": seconds}
 
+    def evaluate(self, params: Params, groups: Sequence[ScoredGroup]) -> Metrics:
+        if not (self.teacher and self.held_out):
+            return {}
+        sources = {name: list(map(_drawn, own)) for name, own in by_source(groups).items()}
+        return self.held_out.teacher_kl(params, self.teacher, sources)
+
     def summary(self, metrics: Metrics) -> str:
-        return (
-            f"reward {metrics['reward/mean']:.3f}, length {metrics['response/mean_length']:.1f}, "
-            f"grad norm {metrics['grad_norm']:.2f}"
+        parts = [f"reward {metrics['reward/mean']:.3f}"] * (not self.config.reward.is_absent)
+        parts += (
+            [f"KL to the teacher {metrics['teacher/kl']:.3f}"] if "teacher/kl" in metrics else []
         )
+        parts += [f"length {metrics['response/mean_length']:.1f}"]
+        return ", ".join([*parts, f"grad norm {metrics['grad_norm']:.2f}"])
+
+
+def _drawn(group: ScoredGroup) -> Group:
+    """A held-out group's responses, masked to the tokens that the model drew."""
+    samples = [Sample(r.tokens, r.logprobs, 0.0, r.mask) for r in group.responses if r.tokens]
+    return Group(group.problem.tokens, samples)
 
 
 class GrpoBuilder(Builder[GrpoSetup]):
@@ -148,14 +170,21 @@ class GrpoBuilder(Builder[GrpoSetup]):
         config = self.config
         return Filter(
             self.setup.algorithm.estimator,
-            config.stream.filter_equal_rewards,
+            config.drops_equal_rewards,
             config.stream.mask_truncated_completions,
             config.tools.mask_output,
             config.reward.format_bonus,
+            needs_reward=not config.teacher.name,
         )
 
     def learner(self, pretrained: Pretrained, steps_done: int) -> _Learner:
         config, setup = self.config, self.setup
+        teacher = held_out = None
+        if policy := setup.teacher_policy:
+            teacher = Teacher(policy, pretrained.teacher, config.teacher)
+        if teacher and setup.eval_sampling:
+            longest = setup.held_out.longest + setup.eval_sampling.max_new_tokens
+            held_out = HeldOut(setup.policy, max(setup.pack_length, longest), setup.microbatch_rows)
         updater = Updater(
             setup.policy,
             setup.algorithm.objective,
@@ -164,6 +193,8 @@ class GrpoBuilder(Builder[GrpoSetup]):
             pack_length=setup.pack_length,
             frozen=pretrained.frozen,
             reference=pretrained.reference,
+            teacher=teacher,
         )
         traces = TraceLog(self.workdir, steps_done, config.model.name)
-        return _Learner(config, updater, traces, Meter(setup.model, setup.trained_shapes))
+        meter = Meter(setup.model, setup.trained_shapes)
+        return _Learner(config, updater, traces, meter, teacher, held_out)

@@ -28,7 +28,7 @@ def train(config: Config, workdir: Path) -> None:
     """Trains, or resumes from the workdir's newest checkpoint, and exports the result."""
     if lines := only_for_grpo(config):
         raise InputError("; ".join(lines))
-    warn_of_idle_settings(config, is_jeton=True)
+    warn_of_idle_settings(config, "jeton.train")
     config = pinned(config, workdir)
     if config.num_steps == 0:
         saved = hosts.together(lambda: recipe.saved_recipe(folder_of(config.model)))

@@ -14,6 +14,7 @@ from jgrpo.data.rows.style import Style
 from jgrpo.engines.sampling import Sampling, Sizer, distribution_of, round_up
 from jgrpo.learner.gradient import PolicyModel
 from jgrpo.models.architecture import Architecture
+from jgrpo.models.decoder import Decoder
 from jgrpo.models.hf.tokenizer import Tokenizer
 from jgrpo.rewards.arguments import Schedule
 from jgrpo.rewards.verifiers.table import names_in
@@ -22,19 +23,21 @@ from jgrpo.tools.syntax import Syntax, Tags, Template
 from jgrpo.training.cadence import Epoch, schedule_of
 from jgrpo.training.setup.algorithm import Algorithm, algorithm_of, rehearse_estimator
 from jgrpo.training.setup.model import ModelSetup, make_loader, setup_model
+from jgrpo.training.setup.teacher import teacher_of
 
-_MIN_PACK_LENGTH = 512
+MIN_PACK_LENGTH = 512
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunSetup(ModelSetup):
-    """The part of the setup that GRPO and jeton training share."""
+    """The part of the setup that all kinds of training share."""
 
     algorithm: Algorithm
     held_out: Mixture
     eval_problems: Sequence[Problem]  # `held_out`, as the model is to see it.
     eval_sampling: Sampling | None
     tool_syntax: Syntax | None = None
+    teacher: Decoder | None = None
     pack_length: int
     epoch: Epoch
     schedule: Schedule  # For the reward functions.
@@ -51,6 +54,12 @@ class GrpoSetup(RunSetup):
     @property
     def policy(self) -> PolicyModel:
         return PolicyModel(self.model, self.sampling.distribution, self.logit_chunk)
+
+    @property
+    def teacher_policy(self) -> PolicyModel | None:
+        """The teacher at the policy's temperature, so that a perfect student has its logits."""
+        whole = self.policy.untruncated
+        return dataclasses.replace(whole, model=self.teacher) if self.teacher else None
 
 
 def make_setup(
@@ -70,7 +79,7 @@ def make_setup(
             show(key, problems, loader.tokenizer)
         else:
             warn_about(problems, key)
-        _check_vocabulary(problems, base.model.architecture)
+        check_vocabulary(problems, base.model.architecture)
     rehearse_estimator(config, algorithm.estimator, names_in(train.verifiers))
 
     longest = config.data.max_prompt_tokens if config.atropos.url else (train or held_out).longest
@@ -83,6 +92,10 @@ def make_setup(
     eval_sampling = None
     if held_out:
         eval_sampling = sizer.for_evaluation(config.eval, held_out.longest, len(held_out))
+
+    context = longest + rollout.max_new_tokens
+    if eval_sampling:
+        context = max(context, held_out.longest + eval_sampling.max_new_tokens)
 
     return GrpoSetup(
         **vars(base),
@@ -99,6 +112,7 @@ def make_setup(
         eval_sampling=eval_sampling,
         pack_length=_pack_length(config, longest),
         algorithm=algorithm,
+        teacher=teacher_of(config, base, context) if config.teacher.name else None,
     )
 
 
@@ -122,7 +136,7 @@ def _warn_of_open_turns(config: Config, tokenizer: Tokenizer) -> None:
         )
 
 
-def _check_vocabulary(problems: Mixture, architecture: Architecture) -> None:
+def check_vocabulary(problems: Mixture, architecture: Architecture) -> None:
     token, origin = max((part.store.report.top_token for part in problems.parts), default=(0, ""))
     if token >= architecture.vocab_size:
         raise InputError(
@@ -140,11 +154,11 @@ def _pack_length(config: Config, prompt: int) -> int:
         response = rollout.max_new_tokens - 1
         share = group = prompt + rollout.group_size * response
         # Fit a short group whole. Otherwise keep the repeated prompt to a quarter of the pack.
-        if group > 2 * _MIN_PACK_LENGTH and response:
-            share = max(_MIN_PACK_LENGTH, min(group, 4 * prompt))
+        if group > 2 * MIN_PACK_LENGTH and response:
+            share = max(MIN_PACK_LENGTH, min(group, 4 * prompt))
             # If over half of one more full-length response fits, round up so as not to waste it.
             share = max(share, prompt + round((share - prompt) / response) * response)
-        wanted = max(needed, _MIN_PACK_LENGTH, share)
+        wanted = max(needed, MIN_PACK_LENGTH, share)
         return round_up(min(wanted, rollout.prompts_per_step * group), 32)
     if config.trainer.pack_length < needed:
         raise InputError(

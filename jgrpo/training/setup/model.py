@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 
 from jgrpo.config.schema import Config
+from jgrpo.config.sections.data import SftConfig
 from jgrpo.data.loading import Loader
 from jgrpo.data.rows.checks import Choice
 from jgrpo.data.rows.style import Style
@@ -60,9 +61,9 @@ class ModelSetup:
 AnySetup = TypeVar("AnySetup", bound=ModelSetup)
 
 
-def make_loader(config: Config) -> Loader:
+def make_loader(config: Config, sft: SftConfig | None = None) -> Loader:
     settings = config.data, config.model, Choice.of(config.reward), Catalogue.of(config.tools)
-    return Loader(*settings, keeps_special_tokens=config.rollout.keep_special_tokens)
+    return Loader(*settings, keeps_special_tokens=config.rollout.keep_special_tokens, sft=sft)
 
 
 def setup_model(config: Config, loader: Loader, devices: Sequence[jax.Device]) -> ModelSetup:

@@ -64,6 +64,8 @@ def _for_weights(config: Config, setup: GrpoSetup) -> Iterator[str]:
         yield "--config.optimizer.kind=adafactor in a new run, which saves 8 bytes a parameter"
     if config.loss.kl_coef and not setup.lora:
         yield "--config.loss.kl_coef=0, which needs no reference"
+    if setup.teacher:
+        yield "a smaller --config.teacher.name"
     yield "more devices, or a smaller model"
 
 

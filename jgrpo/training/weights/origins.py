@@ -1,6 +1,5 @@
 """Where `load`, `evaluate` and `export` get a model: from its files, or from a run's checkpoint."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
@@ -15,13 +14,12 @@ from jgrpo.models.hf.hub import ADAPTER_CONFIG, lasting_name
 from jgrpo.models.lora import Lora
 from jgrpo.ops.checksums import differ
 from jgrpo.rewards.arguments import Schedule
-from jgrpo.system import InputError, RunError, log
+from jgrpo.system import InputError, log
 from jgrpo.training.setup.model import AnySetup, ModelSetup, make_loader, setup_model
 from jgrpo.training.weights.pretrained import Pretrained
 from jgrpo.training.weights.snapshot import Snapshot
-from jgrpo.workdir.checkpoint_dir import checkpoint_folder
-from jgrpo.workdir.checkpoints import Checkpoints, DamagedError
-from jgrpo.workdir.folder import is_workdir, recorded_checkpoint_dir
+from jgrpo.workdir.folder import is_workdir
+from jgrpo.workdir.kept import Step, kept_step
 
 
 class Files:
@@ -59,16 +57,10 @@ class Checkpoint(Files):
     """A run's checkpoint, by default the newest. Reading it is safe while the run is training."""
 
     def __init__(
-        self, given: Mapping[str, Any], keys: frozenset[str], workdir: Path, step: int | None
+        self, given: Mapping[str, Any], keys: frozenset[str], workdir: Path, step: Step
     ) -> None:
-        folder = checkpoint_folder(workdir, recorded_checkpoint_dir(workdir))
-        with contextlib.closing(Checkpoints(folder)) as self._checkpoints:
-            if not (steps := self._checkpoints.steps()):
-                raise InputError(f"{workdir} has no checkpoint")
-            self.step = steps[-1] if step is None else step
-            if self.step not in steps:
-                raise InputError(f"{workdir} has no checkpoint of step {step!r}, only of {steps}")
-            self._progress = progress = self._checkpoints.progress(self.step)
+        self._kept = kept_step(workdir, step)
+        self.step, progress = self._kept.step, self._kept.progress
         self.added_tokens = progress.get("added_tokens", ())
         self.schedule = Schedule(*progress.get("schedule", [max(self.step, 1)]))
 
@@ -91,7 +83,7 @@ class Checkpoint(Files):
         self.config = inference_config(given, keys, recorded)
 
     def adapted(self, setup: AnySetup) -> AnySetup:
-        progress = self._progress
+        progress = self._kept.progress
         lora = Lora(**progress["lora"]) if progress.get("lora") else None
         return dataclasses.replace(
             setup,
@@ -102,18 +94,12 @@ class Checkpoint(Files):
 
     def load_trained(self, setup: ModelSetup) -> Snapshot:
         """Loads only the trained weights: with LoRA, the adapter without its base model."""
-        checkpoints, step = self._checkpoints, self.step
-        try:
-            trained = checkpoints.arrays(step, "params", setup.trained_shapes, self._progress)
-        except DamagedError:
-            if (checkpoints.folder / str(step)).exists():
-                raise
-            raise RunError(f"the run has just replaced its checkpoint {step}; try again") from None
+        trained = self._kept.arrays("params", setup.trained_shapes)
         return Snapshot(setup, self.config.model.name, trained, {})
 
     def load(self, setup: ModelSetup) -> Snapshot:
         snapshot, pretrained = self.load_trained(setup), Pretrained(self.config, setup)
-        if differ("frozen", self._progress, pretrained.checksums):
+        if differ("frozen", self._kept.progress, pretrained.checksums):
             raise InputError(
                 f"the weights of {snapshot.name} are not those that the adapter was trained on"
             )
@@ -121,7 +107,7 @@ class Checkpoint(Files):
 
 
 def origin_of(
-    given: Mapping[str, Any], keys: frozenset[str], workdir: Path | None, step: int | None
+    given: Mapping[str, Any], keys: frozenset[str], workdir: Path | None, step: Step
 ) -> Files:
     """Returns the model's origin. Its `config` takes `keys` from `given`, or else from the run."""
     if workdir:

@@ -1,4 +1,4 @@
-"""The weights that a run takes from its model's files: frozen, trained, and the KL reference."""
+"""The weights that a run takes from models' files: frozen, trained, reference and teacher."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,7 +7,7 @@ import jax
 
 from jgrpo.config.schema import Config
 from jgrpo.models.architecture import read_architecture
-from jgrpo.models.decoder import Params
+from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.hf.hub import ADAPTER_TENSORS, WEIGHT_FILES, adapter_folder, folder_of
 from jgrpo.models.hf.peft import load_adapter
 from jgrpo.models.hf.weights import fingerprint, load_params, narrow_params, param_shapes
@@ -16,6 +16,7 @@ from jgrpo.models.vocabulary import with_new_rows
 from jgrpo.ops.checksums import checksums_of, is_finite
 from jgrpo.system import InputError, hosts
 from jgrpo.training.setup.model import ModelSetup
+from jgrpo.training.setup.teacher import teacher_folder
 
 
 class Pretrained:
@@ -26,6 +27,7 @@ class Pretrained:
         self.frozen: Params = self._load(setup.frozen_shapes) if setup.lora else {}
         self.checksums: dict[str, str | None] = {"frozen": None, "reference": None}
         self.checksums |= checksums_of("frozen", self.frozen) if setup.lora else {}
+        self.teacher: Params = {}
         self.reference = None
         if needs_reference:
             # A new adapter has no effect yet, so the frozen model alone is the reference.
@@ -33,6 +35,15 @@ class Pretrained:
             whole = overlay(self.frozen, start)
             self.checksums |= checksums_of("reference", whole)
             self.reference = whole if setup.lora else narrow_params(whole, setup.model.dtype)
+
+    def load_teacher(self, model: Decoder) -> None:
+        """Loads `teacher` in the type of its products, which would round its matrices anyway."""
+        folder = hosts.together(lambda: teacher_folder(self._config, weights=True))
+        shapes = param_shapes(model, model.dtype)
+        self.teacher = _read(
+            folder, WEIGHT_FILES, lambda: load_params(folder, shapes, may_round=True)
+        )
+        self.checksums |= checksums_of("teacher", self.teacher)
 
     def trained(self) -> Params:
         """Returns the initial trainable weights in new buffers, which the update may donate."""

@@ -9,10 +9,11 @@ from jgrpo.config.sections.outputs import ExportConfig
 from jgrpo.system import InputError, RunError, log
 from jgrpo.training.weights.origins import Checkpoint
 from jgrpo.training.weights.snapshot import check_export
+from jgrpo.workdir.kept import Step
 
 
 def export_checkpoint(
-    workdir: Path, step: int | None, output: Path | None, settings: ExportConfig
+    workdir: Path, step: Step, output: Path | None, settings: ExportConfig
 ) -> None:
     checkpoint = Checkpoint({}, EXPORT_KEYS, workdir, step)
     setup = checkpoint.setup(jax.local_devices()[:1])
