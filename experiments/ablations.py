@@ -1,4 +1,4 @@
-"""Four ablations of the quickstart, each a few lines. `docs/research.md` has their comparison."""
+"""Four ablations of the quickstart, each a few lines. `docs/comparing.md` has their comparison."""
 
 from typing import Any
 

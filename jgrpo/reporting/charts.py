@@ -114,10 +114,12 @@ def bands(name: str, by_step: Sequence[Band | None], by_time: Sequence[Band | No
     """Draws each variant's mean and interval, against steps and against time, as SVG."""
     figure, plots = _plots(2)
     plots[1].sharey(plots[0])
+    limits = (0.0, 1.0) if is_share(name) else (-math.inf, math.inf)
     for plot, own, axis in zip(plots, (by_step, by_time), ("Step", "Seconds"), strict=True):
         for index, (x, (mean, margin)) in ((i, band) for i, band in enumerate(own) if band):
             _draw(plot, x, mean, index)
-            plot.fill_between(x, mean - margin, mean + margin, color=color(index), alpha=0.12, lw=0)
+            low, high = np.clip([mean - margin, mean + margin], *limits)
+            plot.fill_between(x, low, high, color=color(index), alpha=0.12, linewidth=0)
         _label(plot, name, axis)
     return _image(figure, "svg")
 

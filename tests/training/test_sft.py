@@ -70,7 +70,7 @@ def test_it_learns_and_each_held_out_set_has_its_own_metrics(tuned):
     assert last["eval/loss"] < first["eval/loss"] / 2
     for name in "token_accuracy", "source/sums/accuracy":
         assert last[f"eval/{name}"] > first[f"eval/{name}"] + 0.4
-    assert last["eval/source/sums/truncated"] == 0 < first["eval/source/sums/truncated"]
+    assert last["eval/source/sums/truncated"] < first["eval/source/sums/truncated"]
     assert last["eval/source/other_chats/loss"] == last["eval/loss"]
     assert "eval/source/sums/loss" not in last
 

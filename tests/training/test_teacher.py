@@ -81,7 +81,7 @@ def test_the_held_out_kl_is_over_the_whole_vocabulary(train, tiny_model, teacher
     ids, mask = padded(pairs)
     p, q = (logprobs_of(*m, ids) for m in (tiny_model, tiny.load(teacher)))
     kls = (np.exp(p) * (p - q[..., :-3])).sum(-1)[mask]
-    assert line["eval/teacher_kl"] == pytest.approx(np.mean(kls), rel=1e-4)
+    assert line["eval/teacher_kl"] == pytest.approx(float(kls.mean()), rel=1e-4)
     assert line["eval/source/eval/teacher_kl"] == line["eval/teacher_kl"]
 
 
