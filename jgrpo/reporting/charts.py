@@ -38,7 +38,7 @@ CURVES = {
 HISTOGRAMS = {"hist/length": "Tokens in a response", "hist/solve_rate": "Solve rate of a group"}
 
 _SHARES = "accuracy", "truncated", "equal_groups"  # Endings of the metrics shown as percentages.
-_OF_A_SOURCE = re.compile(r"eval/source/(.+)/(accuracy|loss|teacher_kl)")
+_OF_A_SOURCE = re.compile(r"eval/source/(?!.*/logged/)(.+)/(accuracy|loss|teacher_kl)")
 _SIZE = 4.0, 2.6  # Inches, of one plot.
 
 
