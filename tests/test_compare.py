@@ -23,7 +23,7 @@ def trained(train, monkeypatch):
         if variant.name == "broken":
             return 2
         settings = (flag.removeprefix("--config.") for flag in variant.flags)
-        own = [setting for setting in settings if not setting.startswith(("reward.", "data."))]
+        own = [setting for setting in settings if not setting.startswith("reward.")]
         train(comparison.folder / name, *own, f"seed={seed}")
         return 0
 
@@ -75,6 +75,21 @@ def test_a_failure_stops_no_other_variant_and_can_be_mended(flags, trained, tmp_
     path.write_text(f"{path.read_text()} + 1")
     compare.main([*shared, "--variant=base"])
     assert "mine.py has changed since base-seed4 ran" in capsys.readouterr().err
+
+
+def test_what_would_make_the_runs_incomparable_is_named(flags, files, trained, tmp_path, capsys):
+    (path := tmp_path / "rows.jsonl").write_text((files / "train.jsonl").read_text())
+    settings = "num_steps=1", f"data.train={path}", "optimizer.schedule=linear"
+    shared = [*flags(tmp_path / "all", *settings), "--seeds=0"]
+    compare.main([*shared, *VARIANTS[:1]])
+    assert "edited" not in capsys.readouterr().out
+    path.write_text(path.read_text().replace("+", "a"))
+    compare.main([*shared, *VARIANTS])
+    assert "base-seed0 and slow-seed0 read different rows" in capsys.readouterr().out
+    for change in "--config.num_steps=2", "--trainer=sft":
+        with pytest.raises(SystemExit, match="2"):
+            compare.main([*shared, change, *VARIANTS])
+        assert "base-seed0 was trained with" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

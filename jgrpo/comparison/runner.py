@@ -71,7 +71,9 @@ def _is_finished(ledger: Ledger, variant: Variant, seed: int) -> bool:
     before = run["settings"]
     changed = [key for key, value in now["settings"].items() if before.get(key, value) != value]
     has_trained = run["is_finished"] or any((ledger.folder / name).glob("checkpoints/*/progress"))
-    if has_trained and (key := next((k for k in changed if k not in _LENGTH_KEYS), None)):
+    # A decaying rate depends on the length, so a continued run would differ from a longer one.
+    allowed = _LENGTH_KEYS if before["optimizer.schedule"] == "constant" else ()
+    if has_trained and (key := next((k for k in changed if k not in allowed), None)):
         raise InputError(
             f"{ledger.folder / name} was trained with {key}={before[key]!r}, and its variant now "
             f"has {now['settings'][key]!r}; give the variant a new name, or remove its runs"

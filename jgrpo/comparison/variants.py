@@ -99,7 +99,7 @@ def _variant(name: str, shared: list[str], own: list[str], trainer: str) -> Vari
         raise InputError("--workdir, --seeds, --trainer and --metric go before the first --variant")
     flags = [*shared, *own]
     config, _ = parse_config(flags, command=trainer, description=_DESCRIPTION)
-    settings = flatten(settings_of(config))
+    settings = flatten(settings_of(config)) | {"--trainer": trainer}
     for key, reason in _ONE_RUN_ONLY.items():
         if settings[key]:
             raise InputError(f"{key} cannot be set; {reason}")

@@ -136,7 +136,7 @@ def _reward_mistakes(config: Config, command: str | None) -> Iterator[str]:
     reward, tools = config.reward, config.tools.parsed
     is_rewarded = reward.functions or reward.weight_of_verifiers
     if reward.is_absent and not (config.teacher.name or command == "sft"):
-        yield "with reward.verifier_weight=0 there is no reward; set reward.function"
+        yield "with reward.verifier_weight=0 there is no reward; raise it, or set reward.function"
     if reward.is_absent and config.stream.no_resampling_pass_rate:
         yield "stream.no_resampling_pass_rate needs a reward"
     if not is_rewarded and reward.format == "gate":

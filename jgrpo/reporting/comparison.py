@@ -12,9 +12,11 @@ from jgrpo.reporting.seeds import Estimate
 from jgrpo.system import InputError
 from jgrpo.system.terminal import printable
 from jgrpo.workdir.comparison import Ledger
+from jgrpo.workdir.folder import read_history
 
 # The table shows the first of these that the runs have, unless the user names a metric.
 _MAIN_METRICS = "eval/accuracy", "eval/teacher_kl", "eval/loss", "reward/mean", "loss"
+_DATA_KEYS = "data.", "model.name", "model.revision", "sft.", "jeton.", "tools."
 
 Variants = dict[str, dict[int, Record]]  # Each variant's finished runs, by seed.
 
@@ -35,6 +37,7 @@ def write_comparison(folder: Path, output: Path | None) -> str:
     notes = [f"no run has the metric {ledger.metric}"] * (ledger.metric not in ("", metric))
     if missing := len(ledger.variants) * len(ledger.seeds) - len(records):
         notes.append(f"{missing} of the runs have not finished, and are left out")
+    notes += _edited_data(folder, records)
 
     rows = _table(variants, metric)
     firsts = [next(iter(runs.values())).settings | {"seed": None} for runs in variants.values()]
@@ -50,6 +53,18 @@ def write_comparison(folder: Path, output: Path | None) -> str:
     table = tabulate(rows, "firstrow", colalign=["left"], stralign="right", disable_numparse=True)
     warnings = "".join(f"warning: {note}\n" for note in notes)
     return printable(f"{table}\n\n{warnings}the report is in {output}")
+
+
+def _edited_data(folder: Path, records: Sequence[Record]) -> list[str]:
+    """Names runs that read different rows, although their settings name the same."""
+    firsts: dict[str, tuple[str, str]] = {}
+    for record in records:
+        settings = [x for key, x in record.settings.items() if key.startswith(_DATA_KEYS)]
+        digest = read_history(folder / record.name).get("data_sha256", "")
+        name, expected = firsts.setdefault(repr(settings), (record.name, digest))
+        if digest != expected:
+            return [f"{name} and {record.name} read different rows, so the data has been edited"]
+    return []
 
 
 def _curves(variants: Variants, name: str) -> str:

@@ -84,8 +84,8 @@ class Cadence:
         is_due = step % self.config.sync_every == 0 and not self.is_last(step)
         return is_due or self.evaluates(step)
 
-    def evaluates(self, step: int) -> bool:
-        return self.has_evaluation and (not step or self._is_due(step, self.config.eval.every))
+    def evaluates(self, step: int, *, is_first: bool = False) -> bool:
+        return self.has_evaluation and (is_first or self._is_due(step, self.config.eval.every))
 
     def saves(self, step: int, skipped_updates: int) -> bool:
         # After a skipped update the weights are suspect, and must not displace a good checkpoint.

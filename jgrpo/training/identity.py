@@ -25,6 +25,7 @@ def identity_of(config: Config, setup: RunSetup, workdir: Path) -> dict[str, Any
         "config": settings_of(config),
         "prompts_sha256": setup.prompts_sha256,
         "held_out_sha256": setup.held_out.sha256,
+        "held_out_answers_sha256": [p.store.report.answers_sha256 for p in setup.held_out.parts],
         "model": lasting_name(config.model.name),
         "answers_sha256": setup.answers_sha256,
         "reward_sha256": _reward_hashes(config),

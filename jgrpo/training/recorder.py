@@ -113,7 +113,8 @@ class Recorder:
 
     def _evaluated(self, at: Boundary, metrics: Metrics) -> Metrics:
         """Returns `metrics` with those of an evaluation and its callbacks, if one is due."""
-        if not self.cadence.evaluates(step := at.step):
+        is_first = not at.metrics  # Step 0, or the step at which a branch starts.
+        if not self.cadence.evaluates(step := at.step, is_first=is_first):
             return metrics
         started = time.perf_counter()
         results, groups = self.evaluation.run(step) if self.evaluation else ({}, [])

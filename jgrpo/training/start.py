@@ -21,6 +21,7 @@ from jgrpo.workdir.resume import (
     check_branch,
     check_resume,
     evaluates_alike,
+    ranks_alike,
     report_changes,
     stop_holds,
     training_changes,
@@ -109,10 +110,16 @@ class Starter:
         line = {}
         if has_callbacks or self.ranking.is_on:
             line = hosts.from_leader(lambda: line_of(self.workdir, step))
-        self.ranking.restore(saved, line, is_comparable=evaluates_alike(saved, self.identity))
+        is_same_metric = ranks_alike(saved, self.identity)
+        if is_same_metric:
+            self.ranking.restore(saved, line)
         was_stopped = has_callbacks and STOPPED in (line or saved.get("metrics", {}))
         is_held = was_stopped and stop_holds(saved, self.identity)
         self.cadence.is_stopped = is_held or self.ranking.is_out_of_patience
+        # A finished run evaluates nothing more, so its ranking and its export stay as they are.
+        is_comparable = self.cadence.is_finished(step) or evaluates_alike(saved, self.identity)
+        if not (is_same_metric and is_comparable):
+            self.ranking.restart(saved)
 
     def _warn_of_new_start(self, parent: Progress) -> None:
         if self.setup.algorithm.needs_reference:

@@ -1,4 +1,4 @@
-"""Recognising a run's workdir, reading its `config.json`, and locking it."""
+"""Recognising a run's workdir, reading its records of settings, and locking it."""
 
 import contextlib
 import os
@@ -52,6 +52,13 @@ def recorded_checkpoint_dir(workdir: Path) -> str:
         return ""
     settings = recorded_settings(workdir) if is_workdir(workdir) else {}
     return settings.get("checkpoint", {}).get("dir", "")
+
+
+def read_history(workdir: Path) -> dict[str, Any]:
+    """Reads history.json, or returns {} if it is missing or damaged. A resume rewrites it."""
+    with contextlib.suppress(InputError):
+        return read_json(workdir / "history.json")
+    return {}
 
 
 def lock(folder: Path) -> contextlib.AbstractContextManager:

@@ -1,6 +1,5 @@
 """`config.json` and `history.json`: which settings trained the weights that a workdir holds."""
 
-import contextlib
 import dataclasses
 import secrets
 from pathlib import Path
@@ -9,14 +8,16 @@ from typing import Any
 from flax.traverse_util import unflatten_dict
 
 from jgrpo.config.recorded import settings_in
+from jgrpo.ops.checksums import json_checksum
 from jgrpo.system import InputError, hosts, log
 from jgrpo.system.durable import write_record
-from jgrpo.system.userfiles import read_json
 from jgrpo.workdir.checkpoints import Progress
+from jgrpo.workdir.folder import read_history
 from jgrpo.workdir.lines import read_metrics
 
 # Written at once, since other commands read them to find the checkpoints and avoid the servers.
 _LOCATION_KEYS = "checkpoint.dir", "vllm.urls"
+_DATA_HASHES = "prompts_sha256", "answers_sha256", "held_out_sha256", "held_out_answers_sha256"
 
 
 def _recorded(progress: Progress) -> dict[str, Any]:
@@ -66,13 +67,6 @@ def _new_id() -> str:
     return hosts.from_leader(lambda: secrets.token_hex(8))
 
 
-def read_history(workdir: Path) -> dict[str, Any]:
-    """Reads history.json, or returns {} if it is missing or damaged. A resume rewrites it."""
-    with contextlib.suppress(InputError):
-        return read_json(workdir / "history.json")
-    return {}
-
-
 def inherited_steps(workdir: Path) -> int:
     """How many of a branch's steps its parent trained, so that it has no records of them."""
     origin = read_history(workdir).get("branched_from") or {}
@@ -94,7 +88,10 @@ class SettingsLog:
         self._write_config(*_LOCATION_KEYS)
         exported = hosts.from_leader(lambda: read_history(workdir).get("export_step"))
         # After falling back to an older checkpoint, a later export no longer belongs to this run.
-        self._steps = {"export_step": exported if exported in range(step + 1) else None}
+        self._facts: dict[str, Any] = {
+            "data_sha256": json_checksum([identity.get(name) for name in _DATA_HASHES]),
+            "export_step": exported if exported in range(step + 1) else None,
+        }
         self.note_save(step)
 
     def is_behind(self, step: int) -> bool:
@@ -113,8 +110,8 @@ class SettingsLog:
         self._write_history(saved_step=last, export_step=step)
 
     def _write_history(self, **steps: int) -> None:
-        self._steps |= steps
-        self._write("history.json", dataclasses.asdict(self.history) | self._steps)
+        self._facts |= steps
+        self._write("history.json", dataclasses.asdict(self.history) | self._facts)
 
     def _write_config(self, *prefixes: str) -> None:
         self._written |= {k: v for k, v in self._current.items() if k.startswith(prefixes)}

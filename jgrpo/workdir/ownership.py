@@ -13,8 +13,13 @@ from jgrpo.system import InputError, hosts, log
 from jgrpo.system.durable import write_record
 from jgrpo.workdir.checkpoint_dir import Lease, check_shared, checkpoint_folder
 from jgrpo.workdir.checkpoints import Checkpoints, Progress, newest_progress_in
-from jgrpo.workdir.folder import has_lost_config, is_workdir, lock, recorded_checkpoint_dir
-from jgrpo.workdir.history import read_history
+from jgrpo.workdir.folder import (
+    has_lost_config,
+    is_workdir,
+    lock,
+    read_history,
+    recorded_checkpoint_dir,
+)
 from jgrpo.workdir.lines import read_metrics
 from jgrpo.workdir.records import saved_steps
 from jgrpo.workdir.resume import training_changes

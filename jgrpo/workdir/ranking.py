@@ -8,6 +8,8 @@ from jgrpo.config.sections.outputs import BestConfig
 from jgrpo.system import InputError, log
 from jgrpo.workdir.lines import Line, number
 
+_EMPTY: dict[str, list] = {"values": [], "best": [], "retired": []}
+
 
 class Ranking:
     """Every checkpoint holds its state, since a run on a new machine has no earlier metrics."""
@@ -51,8 +53,9 @@ class Ranking:
             return None
         value = self.values[best[0]]
         log.info("of the kept steps, %d has the %s %s: %.4g", best[0], wanted, name, value)
-        if self._sign * (start := self.values.get(0, math.nan)) >= self._sign * value:
-            log.warning("that is no better than before training, when it was %.4g", start)
+        first, start = next(iter(self.values.items()))
+        if self._sign * start >= self._sign * value:
+            log.warning("no step is better than the first, step %d, which had %.4g", first, start)
         return best[0]
 
     def get_state(self, steps: Collection[int]) -> dict[str, Any]:
@@ -61,19 +64,22 @@ class Ranking:
         retired = [step for step in self._retired if step in steps]
         return {"values": values, "best": self.best(steps), "retired": retired}
 
-    def restore(self, saved: dict[str, Any], line: Line, *, is_comparable: bool = True) -> None:
+    def restore(self, saved: dict[str, Any], line: Line) -> None:
         """Restores the state from a progress record, and from the `line` of that record's step.
 
         The line may be newer: a run that is stopped during an evaluation saves without its value.
         """
-        state = saved.get("ranking", {"values": [], "best": [], "retired": []})
+        state = saved.get("ranking", _EMPTY)
         self._retired = state["retired"]
-        if is_comparable:
-            self.values = {step: math.nan if x is None else x for step, x in state["values"]}
-            if self._config.metric in line:
-                self.see(line["step"], line)
-        elif state["best"]:
-            self._retired = sorted({*self._retired, *state["best"]})
+        self.values = {step: math.nan if x is None else x for step, x in state["values"]}
+        if self._config.metric in line:
+            self.see(line["step"], line)
+
+    def restart(self, saved: dict[str, Any]) -> None:
+        """Forgets the values, which cannot be compared with new ones, but keeps the best steps."""
+        state = saved.get("ranking", _EMPTY)
+        self.values, self._retired = {}, sorted({*state["retired"], *state["best"]})
+        if state["best"]:
             log.warning(
                 "best.metric or the evaluation has changed, so the ranking starts again. The "
                 "checkpoints that were best, %s, stay until you remove them",

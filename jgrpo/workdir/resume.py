@@ -1,5 +1,6 @@
 """Comparing a run with its checkpoint: which changes a resume refuses, and which it reports."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,12 +29,13 @@ _SAMPLING_KEYS = (
     *(f"tools.{key}" for key in ("functions", "syntax", "max_calls")),
 )
 
-# Changing one of these keys makes the evaluations before and after it incomparable.
-_EVALUATION_KEYS = (
-    *("best.metric", "best.goal", "eval.max_new_tokens", "eval.temperature", "eval.top_"),
-    *("rollout.max_new_tokens", "rollout.stop", "tools.functions", "teacher.name"),
-    *("reward.function", "reward.verifier", "reward.format", "reward.max_score"),
+# Prefixes of the keys that decide an evaluation's responses, and of those that decide its rewards.
+_RESPONSE_KEYS = (
+    *("eval.max_new_tokens", "eval.temperature", "eval.top_", "eval.samples", "tools."),
+    *("rollout.max_new_tokens", "rollout.stop", "rollout.keep_special_tokens"),
 )
+_REWARD_KEYS = "reward.", "code.", "judge."
+_OF_NO_SCORE = "workers", "timeout", "url", "concurrency", "retries", "key_variable"  # Endings.
 
 
 def _differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
@@ -68,11 +70,27 @@ def stop_holds(saved: Progress, current: Progress) -> bool:
     return not changes & {"callbacks", "num_steps", "num_epochs"}
 
 
+def ranks_alike(saved: Progress, current: Progress) -> bool:
+    return not changed_settings(saved, current["config"]).keys() & {"best.metric", "best.goal"}
+
+
 def evaluates_alike(saved: Progress, current: Progress) -> bool:
-    """Whether the checkpoint's values of `best.metric` can be compared with new ones."""
+    """Whether nothing has changed that the value of `best.metric` depends on."""
+    metric, hashes = current["config"]["best"]["metric"], ["held_out_sha256"]
+    keys: tuple[str, ...]
+    if re.fullmatch(r"eval/(source/(?!.*/logged/).+/)?(loss|token_accuracy)", metric):
+        keys = ()
+    elif metric.endswith("/teacher_kl"):
+        keys, hashes = (*_RESPONSE_KEYS, "rollout.temperature"), [*hashes, "teacher"]
+    else:
+        keys = *_RESPONSE_KEYS, *_REWARD_KEYS
+        hashes += "held_out_answers_sha256", "reward_sha256"
     changes = changed_settings(saved, current["config"])
-    is_same_data = saved.get("held_out_sha256") == current["held_out_sha256"]
-    return is_same_data and not any(key.startswith(_EVALUATION_KEYS) for key in changes)
+    return not (
+        any(key.startswith(keys) and not key.endswith(_OF_NO_SCORE) for key in changes)
+        or any(saved.get(name) != current.get(name) for name in hashes)
+        or (metric.startswith("eval/callback/") and "callbacks" in changed_code(saved, current))
+    )
 
 
 def check_resume(saved: Progress, current: Progress, holder: str) -> None:
@@ -117,6 +135,8 @@ def _weight_conflicts(saved: Progress, current: Progress, changes: dict[str, str
         yield from (change for path, change in changes.items() if path.startswith("lora."))
     elif differ("frozen", saved, current):
         yield "the weights of model.name, which the adapter was trained on, differ"
+    if saved.get("added_tokens", current["added_tokens"]) != current["added_tokens"]:
+        yield "jeton training has added other tokens to one of the two"
     model = _differences(saved.get("architecture", {}), current["architecture"])
     yield from (f"the model's {change}" for change in model.values())
 

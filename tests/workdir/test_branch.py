@@ -29,7 +29,9 @@ def test_a_whole_branch_repeats_its_parent_and_only_reads_it(train, parent, tmp_
     before = contents(parent)
     train(tmp_path, *SETTINGS, f"branch.workdir={parent}", "branch.step=4", *WHOLE)
     metrics, traces, weights = runs.outcome(parent)
-    assert runs.outcome(tmp_path) == (metrics[5:], [t for t in traces if t["step"] > 4], weights)
+    (start, *own), *rest = runs.outcome(tmp_path)
+    assert [own, *rest] == [metrics[5:], [t for t in traces if t["step"] > 4], weights]
+    assert start["step"] == 4 and "eval/accuracy" in start and "loss" not in start
     assert contents(parent) == before and "no record" not in caplog.text
     assert history(tmp_path)["run"] != history(parent)["run"]
     assert history(tmp_path)["branched_from"] == {
@@ -44,6 +46,7 @@ def test_a_whole_branch_repeats_its_parent_and_only_reads_it(train, parent, tmp_
 
 def test_without_the_optimizer_it_samples_alike_and_moves_otherwise(train, parent, tmp_path):
     lines = train(tmp_path, *SETTINGS, f"branch.workdir={parent}", "branch.step=4", "branch.data")
+    lines = lines[1:]
     theirs = runs.lines(parent / "metrics.jsonl")[5:]
     assert lines[0]["grad_norm"] == theirs[0]["grad_norm"]
     assert lines[1]["grad_norm"] != theirs[1]["grad_norm"]

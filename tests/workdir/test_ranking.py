@@ -9,6 +9,7 @@ from jgrpo import export
 from jgrpo.config.sections.outputs import BestConfig
 from jgrpo.system import InputError, interrupts
 from jgrpo.workdir.ranking import Ranking
+from jgrpo.workdir.resume import evaluates_alike
 from tests import runs, tiny
 
 CALLBACK = """
@@ -63,7 +64,7 @@ def test_the_best_are_kept_and_exported_and_the_run_stops(train, ranked, tmp_pat
 
 def test_a_stop_lasts_until_the_patience_is_raised(train, settings, ranked, tmp_path, caplog):
     shutil.copytree(ranked, tmp_path, dirs_exist_ok=True)
-    train(tmp_path, *settings)
+    train(tmp_path, *settings, "eval.temperature=1")
     assert runs.outcome(tmp_path) == runs.outcome(ranked) and "raise best.patience" in caplog.text
     train(tmp_path, *settings, "best.export=false")
     assert export_step(tmp_path) == 6
@@ -91,12 +92,39 @@ def test_a_new_machine_knows_the_best_without_the_metrics(train, settings, ranke
     assert runs.outcome(tmp_path / "run")[2] == runs.outcome(ranked)[2]
 
 
-@pytest.mark.parametrize("change", ["eval.temperature=1", "best.metric="])
+@pytest.mark.parametrize(
+    "change", ["eval.temperature=1", "reward.non_stop_penalty=5", "best.metric="]
+)
 def test_another_measure_removes_no_earlier_best(train, ranked, settings, tmp_path, change, caplog):
     shutil.copytree(ranked, tmp_path, dirs_exist_ok=True)
     train(tmp_path, *(s for s in settings if "patience" not in s), change, "best.keep=1")
     assert "ranking starts again" in caplog.text
-    assert kept(tmp_path) == ([2, 4, 8, 9] if "eval" in change else [2, 4, 9])
+    assert kept(tmp_path) == ([2, 4, 9] if "metric" in change else [2, 4, 8, 9])
+
+
+@pytest.mark.parametrize(
+    ("metric", "change", "is_alike"),
+    [
+        ("eval/loss", {"config": {"eval": {"temperature": 1.0}}}, True),
+        ("eval/source/a/loss", {"held_out_sha256": "other"}, False),
+        ("eval/accuracy", {"held_out_answers_sha256": ["other"]}, False),
+        ("eval/reward", {"reward_sha256": ["other"]}, False),
+        ("eval/reward", {"config": {"reward": {"workers": 3}, "eval": {"every": 7}}}, True),
+        ("eval/reward", {"config": {"rollout": {"temperature": 5.0}}}, True),
+        ("eval/teacher_kl", {"config": {"rollout": {"temperature": 5.0}}}, False),
+        ("eval/teacher_kl", {"teacher": "other"}, False),
+    ],
+)
+def test_only_what_the_metric_depends_on_restarts_the_ranking(metric, change, is_alike):
+    saved = {"config": {"best": {"metric": metric}}}
+    current = saved | change | {"config": saved["config"] | change.get("config", {})}
+    assert evaluates_alike(saved, current) == is_alike
+
+
+def test_a_branch_that_only_gets_worse_exports_its_start(train, settings, ranked, tmp_path, caplog):
+    branch = f"branch.workdir={ranked}", "branch.step=2", "branch.data"
+    train(tmp_path, *settings, *branch, "eval.every=3", "num_steps=6")
+    assert export_step(tmp_path) == 2 and "no step is better than the first" in caplog.text
 
 
 def test_an_unknown_metric_shows_before_training(train, tmp_path):

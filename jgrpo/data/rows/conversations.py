@@ -1,8 +1,10 @@
 """Finds the conversation in a row for supervised training, and which of its turns to train on."""
 
+import contextlib
+import unicodedata
 from typing import Any
 
-from jgrpo.data.problem import as_messages
+from jgrpo.data.problem import Prompt, as_messages
 from jgrpo.data.rows.formats import Fields, Formats, plain_name
 from jgrpo.data.rows.messages import read_cell
 from jgrpo.system import InputError
@@ -55,7 +57,30 @@ class Conversations:
     def _pair(self, values: dict[str, Any], column: str) -> Fields:
         fields, cell = self._pairs.read(values), values[column]
         is_number = type(cell) in (int, float) and cell == cell  # pandas uses NaN for None.
-        reply = read_cell(str(cell) if is_number else cell, column)
-        replies = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
         context = [message | {"weight": 0} for message in as_messages(fields.prompt)]
+        replies = _replies(str(cell) if is_number else cell, column, fields.prompt)
         return fields._replace(chat=context + replies)
+
+
+def _replies(cell: Any, column: str, prompt: Prompt) -> list[dict[str, Any]]:
+    """Reads a completion. It may repeat its prompt first, as in datasets of preferences."""
+    if isinstance(cell, str) and isinstance(prompt, str) and cell.strip():
+        # The reply to a text may itself be JSON, so it is a chat only if it repeats that text.
+        with contextlib.suppress(InputError):
+            if isinstance(chat := read_cell(cell, column), list) and (rest := _after(prompt, chat)):
+                return rest
+        return [{"role": "assistant", "content": unicodedata.normalize("NFC", cell)}]
+    if isinstance(chat := read_cell(cell, column), str):
+        return [{"role": "assistant", "content": chat}]
+    if (replies := _after(prompt, chat) or chat)[0]["role"] != "assistant":
+        raise InputError(
+            f"{column!r} must start with the assistant's turn, or with the prompt; if it holds the "
+            "whole conversation, name it in data.prompt_column instead"
+        )
+    return replies
+
+
+def _after(prompt: Prompt, chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The turns of `chat` that follow `prompt`, or none if it does not start with that."""
+    start = as_messages(prompt)
+    return chat[len(start) :] if chat[: len(start)] == start else []

@@ -60,6 +60,7 @@ def test_each_format_in_each_kind_of_file(load, write, tmp_path, name, file):
     assert (problem.prompt, list(problem.checks)) == (prompt, checks)
     assert list(problem.columns) == list(row)[1:]
     assert problem.source == row.get("data_source", "a")
+    assert load("a.jsonl:name=mine")[0].source == "mine"
     assert [line.split(" (")[0] for line in problems.parts[0].store.report.formats.counts] == [kind]
 
 

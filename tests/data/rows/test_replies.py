@@ -63,6 +63,9 @@ def read(folder):
         ({"prompt": "ignored", "messages": turns("a", "b", "c")}, "U:a$\nA:[b$]"),
         ({"prompt": turns("a", "b", "c"), "completion": "d"}, "U:a$\nA:b$\nU:c$\nA:[d$]"),
         ({"prompt": turns("a"), "completion": turns("a", "b")[1:]}, "U:a$\nA:[b$]"),
+        ({"prompt": "a", "completion": turns("a", "b")}, "U:a$\nA:[b$]"),
+        ({"prompt": "a", "completion": str(turns("a", "b"))}, "U:a$\nA:[b$]"),
+        ({"prompt": "a", "completion": '[{"role": "x"}]'}, 'U:a$\nA:[[{"role": "x"}]$]'),
         ({"prompt": turns("a", "be"), "completion": "gun"}, "U:a$\nA:be[gun$]"),
         ({"messages": turns("", "hi", "a", "b")[1:]}, "A:hi$\nU:a$\nA:[b$]"),
         (
@@ -120,6 +123,7 @@ def test_calls_are_trained_on_and_their_results_are_not(read):
         ({"prompt": "a", "output": "b"}, "no 'completion' or list of messages.*completion_column"),
         ({"prompt": "a", "completion": " "}, "'completion' is empty"),
         ({"prompt": "a", "completion": "b<|im_end|>c"}, "goes on after"),
+        ({"prompt": "a", "completion": turns("c", "d")}, "must start with the assistant's turn"),
         ({"messages": turns("a")}, "no turn of the assistant's"),
         ({"messages": turns("a", "", "c", "d")}, "assistant's is empty"),
         ({"messages": turns("a", "b") + turns("", "c", "d", "e")[1:]}, "two turns in a row"),
