@@ -108,10 +108,8 @@ def test_a_model_with_a_nan_is_refused(train, tiny_folder, tmp_path):
 def test_a_checkpoint_that_holds_nans_counts_as_damaged(
     train, sound, tmp_path, monkeypatch, caplog
 ):
-    def save(self, step, state, progress, real=Checkpoints.save):
-        real(
-            self, step, state._replace(params=jax.tree.map(lambda x: x / 0, state.params)), progress
-        )
+    def save(self, step, state, *rest, real=Checkpoints.save):
+        real(self, step, state._replace(params=jax.tree.map(lambda x: x / 0, state.params)), *rest)
 
     run = shutil.copytree(sound / "2", tmp_path / "run")
     with monkeypatch.context() as patch:

@@ -62,10 +62,9 @@ def test_a_new_workdir_branches_from_another_runs_checkpoints(train, first, tmp_
     assert [line["step"] for line in train(second, *settings, "num_steps=6")] == [4, 5, 6]
     assert "this run is a branch" in caplog.text
     assert (contents(first) == before, steps(second / "checkpoints")) == (True, [5, 6])
-    assert read(second / "history.json")["branched_from"] == {
-        "dir": f"{first}/checkpoints",
-        "step": 4,
-    }
+    origin = read(second / "history.json")["branched_from"]
+    assert (origin["dir"], origin["step"]) == (f"{first}/checkpoints", 4)
+    assert origin["run"] == read(first / "history.json")["run"]
 
     train(first, *KEEPING, "num_steps=7")
     train(second, *settings, "num_steps=7")
