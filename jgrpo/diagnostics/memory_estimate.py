@@ -99,8 +99,9 @@ class Estimator:
             moments: device_bytes(self._state.moments),
             "frozen weights": device_bytes(setup.frozen_shapes),
             "KL reference": device_bytes(self._reference) - shared,
-            "teacher": device_bytes(self._teacher),
         }
+        if self._teacher:
+            self._resident["teacher"] = device_bytes(self._teacher)
 
     def update(self, trainer: TrainerConfig) -> Phase:
         setup, gradient = self._setup, self._state.params
