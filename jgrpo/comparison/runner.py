@@ -37,14 +37,14 @@ def complete(comparison: Comparison) -> None:
         for number, (variant, seed) in enumerate(waiting, 1):
             if variant.name in refused:  # Its other seeds would meet the same mistake.
                 continue
-            name = run_name(variant.name, seed)
+            name, description = run_name(variant.name, seed), _description(variant)
             print(f"\n== {name}: run {number} of {len(waiting)} ==", flush=True)
-            ledger.note(name, _description(variant), is_finished=False)
+            ledger.note(name, description, is_finished=False)
             if status := _train(comparison, variant, seed):
                 failures[name] = status
                 refused.update([variant.name] * (status == _REFUSED))
                 continue
-            ledger.note(name, _description(variant), is_finished=True)
+            ledger.note(name, description, is_finished=True)
             write_comparison(folder, None)
         if any(map(ledger.finished, ledger.variants)):
             print(f"\n{write_comparison(folder, None)}")

@@ -76,6 +76,11 @@ class Mixture(Sequence[Problem]):
         return (start + np.flatnonzero(part.rows == part.rows[index - start])).tolist()
 
     @property
+    def contents(self) -> str:
+        """How many rows each source gives, as text for the log."""
+        return ", ".join(f"{len(part.rows)} of {part.source.name}" for part in self.parts)
+
+    @property
     def firsts(self) -> list[Problem]:
         """The first problem of each source."""
         return [self[start] for start in self._starts[:-1]]

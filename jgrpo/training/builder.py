@@ -80,8 +80,7 @@ class Builder(abc.ABC, Generic[Setup]):
     def scorer(self, role: str, problems: Mixture) -> Scorer:
         arguments = self.config, problems, self.setup, self.resources
         scorer = rehearsed_scorer(*arguments, is_training=role == "training")
-        parts = ", ".join(f"{len(part.rows)} of {part.source.name}" for part in problems.parts)
-        log.info("%s problems: %s; scored by %s", role, parts, scorer.name)
+        log.info("%s problems: %s; scored by %s", role, problems.contents, scorer.name)
         return scorer
 
 

@@ -54,15 +54,12 @@ def make_engine(
             total += float(jnp.abs(logprobs - packs.sampler_logprobs).sum())
         return total / sum(len(sample.tokens) for group in groups for sample in group.samples)
 
-    contexts = [setup.longest_prompt + setup.sampling.max_new_tokens]
-    if setup.eval_sampling:
-        contexts.append(setup.held_out.longest + setup.eval_sampling.max_new_tokens)
     required = Requirements(
         model=config.model.name,
         revision=config.model.revision,
         architecture=setup.model.architecture,
         tokenizer=setup.tokenizer,
-        context=max(contexts),
+        context=setup.longest_sequence,
         distribution=setup.sampling.distribution,
         dtype=jnp.dtype(setup.model.dtype).name,
         trust_remote_code=config.model.trust_remote_code,

@@ -115,8 +115,7 @@ class SftBuilder(Builder[SftSetup]):
         config, train = self.config, self.setup.train
         if not train:
             return _Rows(None, 0)
-        parts = ", ".join(f"{len(part.rows)} of {part.source.name}" for part in train.parts)
-        log.info("training rows: %s", parts)
+        log.info("training rows: %s", train.contents)
         console.show_examples(train[: config.console.samples], self.setup.tokenizer)
         rows = PromptIterator(train, seed=config.seed, epochs=epochs_of(config))
         return _Rows(rows, config.sft.batch_size)

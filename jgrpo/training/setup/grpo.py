@@ -56,6 +56,14 @@ class GrpoSetup(RunSetup):
         return PolicyModel(self.model, self.sampling.distribution, self.logit_chunk)
 
     @property
+    def longest_sequence(self) -> int:
+        """The most tokens in a prompt with its response, in training or in an evaluation."""
+        longest = self.longest_prompt + self.sampling.max_new_tokens
+        if not self.eval_sampling:
+            return longest
+        return max(longest, self.held_out.longest + self.eval_sampling.max_new_tokens)
+
+    @property
     def teacher_policy(self) -> PolicyModel | None:
         """The teacher at the policy's temperature, so that a perfect student has its logits."""
         whole = self.policy.untruncated
@@ -93,11 +101,7 @@ def make_setup(
     if held_out:
         eval_sampling = sizer.for_evaluation(config.eval, held_out.longest, len(held_out))
 
-    context = longest + rollout.max_new_tokens
-    if eval_sampling:
-        context = max(context, held_out.longest + eval_sampling.max_new_tokens)
-
-    return GrpoSetup(
+    setup = GrpoSetup(
         **vars(base),
         held_out=held_out,
         eval_problems=held_out,
@@ -112,8 +116,10 @@ def make_setup(
         eval_sampling=eval_sampling,
         pack_length=_pack_length(config, longest),
         algorithm=algorithm,
-        teacher=teacher_of(config, base, context) if config.teacher.name else None,
     )
+    if not config.teacher.name:
+        return setup
+    return dataclasses.replace(setup, teacher=teacher_of(config, base, setup.longest_sequence))
 
 
 def syntax_of(style: Style, tokenizer: Tokenizer) -> Syntax | None:
