@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from jgrpo.engines.native import engine as native
-from jgrpo.engines.protocol import Options
+from jgrpo.engines.protocol import Options, Request
 from jgrpo.engines.sampling import Sampling
 
 
@@ -17,11 +17,10 @@ class ScriptedBatch(native._Batch):
     def __init__(self, engine: native.NativeEngine, sampling: Sampling, key: Any) -> None:
         super().__init__(engine, dataclasses.replace(sampling, eos_ids=()), key)
 
-    def _options(self, slot: int) -> Options:
-        size = self._sampling.group_size
-        row, index = divmod(int(self._slots.seat[slot]), size)
-        turn = self._request_in[row].id * size + index
-        return super()._options(slot)._replace(max_new_tokens=lengths[turn % len(lengths)])
+    def _options(self, request: Request, index: int) -> Options:
+        turn = request.id * self._sampling.group_size + index
+        options = super()._options(request, index)
+        return options._replace(max_new_tokens=lengths[turn % len(lengths)])
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from jgrpo.data.problem import Problem, Prompt
 from jgrpo.data.rows.messages import read_prompt
 from jgrpo.data.rows.prompts import Encoder
 from jgrpo.data.rows.style import Style
+from jgrpo.engines.native.cache import with_budget
 from jgrpo.engines.native.engine import NativeEngine
 from jgrpo.engines.protocol import Request, Response, complete
 from jgrpo.engines.sampling import Sizer
@@ -31,7 +32,7 @@ from jgrpo.training.setup.grpo import syntax_of
 from jgrpo.training.setup.model import ModelSetup
 from jgrpo.training.weights.snapshot import Snapshot, check_export
 
-_REMEDY = "Try fewer new tokens, or load the policy with a lower rollout.slots."
+_REMEDY = "Try fewer new tokens, or load the policy with a lower rollout.cache_gib."
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -128,10 +129,12 @@ class Policy(struct.PyTreeNode):
         width = max(longest, min(_power_of_two(max(longest, 64)), room))
         sizer = Sizer(config.rollout, setup.model, setup.tokenizer)
         sampling = sizer.sampling(width, _power_of_two(len(rows)), size, new, distribution)
+        weights = self._snapshot.weights
+        sampling = with_budget(setup.model, sampling, config.rollout.cache_gib, weights)
 
         syntax, names = syntax_of(style, setup.tokenizer), style.catalogue.names
         engine = NativeEngine(setup.model, setup.tokenizer, stop=stop_strings(config, syntax))
-        engine.set_weights(self._snapshot.weights, 0)
+        engine.set_weights(weights, 0)
         requests = [Request(i, row, [Response()] * size, names) for i, row in enumerate(rows)]
         with runtime.explaining_memory(_REMEDY), contextlib.ExitStack() as resources:
             tools = make_tools(config, syntax, setup.tokenizer, resources)

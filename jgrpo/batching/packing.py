@@ -4,8 +4,7 @@ A pack is one such row. It holds one or more groups, each as `[prompt | response
 so responses share a copy of their prompt. `visible_until` keeps them from attending to each other.
 """
 
-import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
@@ -152,46 +151,3 @@ def pack(groups: Sequence[Group], *, length: int, rows: int) -> list[Packs]:
 def pack_shapes(*, length: int, rows: int) -> Packs:
     """A micro-batch, with shapes in place of arrays."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, length), x.dtype), _fill([], length))
-
-
-def pack_prompts(
-    prompts: Iterable[Sequence[int]], *, length: int
-) -> tuple[Packs, list[Int[np.ndarray, "_"]]]:
-    """Packs as many of the first prompts as fit, for a prefill. Their common prefix is held once.
-
-    Returns:
-      The pack, and for each prompt in it the indices of its tokens. A prompt's last token is left
-      out: it is each response's first input.
-    """
-    taken: list[Sequence[int]] = []
-    common: Sequence[int] = ()
-    for prompt in prompts:
-        pairs = zip(common if taken else prompt, prompt[:-1], strict=False)
-        shorter = [a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
-        if sum(map(len, [*taken, prompt])) - len(taken) * len(shorter) > length:
-            break
-        taken, common = [*taken, prompt], shorter
-
-    tails = [Sample(p[len(common) :], [0.0] * (len(p) - len(common)), 0.0) for p in taken]
-    ends = len(common) + np.cumsum([tail.size for tail in tails])
-    places = [np.r_[: len(common), end - t.size : end] for t, end in zip(tails, ends, strict=True)]
-    return jax.tree.map(lambda x: x[None], _fill([Group(common, tails)], length)), places
-
-
-def pack_continuations(
-    responses: Mapping[int, tuple[Sequence[int], Sequence[int]]], *, length: int
-) -> Iterator[tuple[Packs, dict[int, Int[np.ndarray, "_"]]]]:
-    """Packs unfinished responses for a prefill. Each is given as its prompt and its tokens.
-
-    Yields:
-      A pack, and a map from the key of each response in it to the indices of its inputs so far:
-      the prompt's last token, and all of the response's tokens but the last.
-    """
-    groups: dict[tuple[int, ...], list[Sample]] = {}
-    for key, (prompt, tokens) in responses.items():
-        # Store the key as the advantage, to find the response again after packing.
-        sample = Sample([prompt[-1], *tokens], [0.0] * (len(tokens) + 1), key)
-        groups.setdefault(tuple(prompt[:-1]), []).append(sample)
-    for packs in pack([Group(*group) for group in groups.items()], length=length, rows=1):
-        keys = np.where(packs.sequences >= 0, packs.advantages, -1).astype(int)
-        yield packs, {key: packs.sources[keys == key][1:] for key in set(keys[keys >= 0].tolist())}

@@ -68,7 +68,7 @@ def _by_others(config: Config, is_jeton: bool) -> Iterator[_Disabled]:
     if not uses_vllm:
         yield "rollout.engine is native", vllm_keys
     else:
-        yield "rollout.engine is vllm (see vllm.slots)", ["rollout.slots"]
+        yield "rollout.engine is vllm (see vllm.slots)", ["rollout.slots", "rollout.cache_gib"]
     if uses_vllm and config.vllm.urls:
         launching = vllm_keys[vllm_keys.index("vllm.executable") :]
         yield "the servers of vllm.urls have their own settings", launching
@@ -121,7 +121,8 @@ def _keys_of_grpo() -> list[str]:
     """The keys that only training on sampled responses reads."""
     sections = "vllm", "stream", "curriculum", "atropos", "rubrics", "loss", "teacher", "traces"
     paths = [path for section in sections for path in _keys_in(section)]
-    paths += _keys_in("rollout", but=["max_new_tokens", "stop", "keep_special_tokens", "slots"])
+    sampled = ["max_new_tokens", "stop", "keep_special_tokens", "slots", "cache_gib"]
+    paths += _keys_in("rollout", but=sampled)
     return [*paths, "trainer.minibatches", "trainer.epochs", *_OVERLONG]
 
 
@@ -196,7 +197,7 @@ def _by_atropos(config: Config) -> Iterator[_Disabled]:
     if not (config.serves or config.data.eval):
         yield (
             "nothing is sampled here",
-            ["rollout.stop", "rollout.slots", "data.chat_template_kwargs"],
+            ["rollout.stop", "rollout.slots", "rollout.cache_gib", "data.chat_template_kwargs"],
         )
 
 

@@ -17,7 +17,7 @@ def _keys(prefixes: str) -> frozenset[str]:
 _SAMPLING = _keys(
     "deterministic model. lora. mesh. hosts. tools. sandbox. data.chat_template data.system_ "
     "data.replace_system_prompt data.date data.templated rollout.max_new_tokens rollout.stop "
-    "rollout.keep_special_tokens rollout.slots"
+    "rollout.keep_special_tokens rollout.slots rollout.cache_gib"
 ) - {"tools.mask_output"}
 EXPORT_KEYS = _keys(
     "model.name model.revision model.trust_remote_code data.chat_template data.system_"

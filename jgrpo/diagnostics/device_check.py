@@ -11,7 +11,7 @@ import numpy as np
 from jgrpo.batching.packing import Group, Sample
 from jgrpo.config.sections.model import MeshConfig, ModelConfig
 from jgrpo.config.sections.update import OptimizerConfig, TrainerConfig
-from jgrpo.engines.native import decoding
+from jgrpo.engines.native import cache, decoding
 from jgrpo.engines.sampling import Sampling
 from jgrpo.learner.gradient import PolicyModel
 from jgrpo.learner.optimizer import Optimizer, init_state
@@ -21,7 +21,7 @@ from jgrpo.models.architecture import Architecture
 from jgrpo.models.decoder import Decoder, Params, init_params
 from jgrpo.models.devices import describe_devices, make_model
 from jgrpo.models.hf.weights import narrow_params, param_shapes
-from jgrpo.models.kernel_check import with_checked_kernel
+from jgrpo.models.kernel_check import with_checked_kernel, with_checked_paging
 from jgrpo.models.layout import zeros
 from jgrpo.ops.losses import Objective
 from jgrpo.ops.sampling import Distribution
@@ -46,14 +46,14 @@ _GROUP_SIZE, _REPEATS = 8, 3
 
 @runtime.explaining_memory("Try fewer --layers, --tokens or --slots.")
 def check_devices(tokens: int | None, slots: int | None, layers: int | None) -> bool:
-    """Logs the timings. If the fused kernel fails, uses XLA's attention and returns False."""
+    """Logs the timings. If a fused kernel fails, uses XLA's attention and returns False."""
     architecture = dataclasses.replace(QWEN3_06B, layers=layers or QWEN3_06B.layers)
     chosen = make_model(architecture, ModelConfig(), MeshConfig(), jax.devices()).clone(remat=True)
     is_cpu, replicas = chosen.layout.device.platform == "cpu", chosen.layout.replicas
     tokens, slots = tokens or (256 if is_cpu else 4096), slots or (16 if is_cpu else 64)
     log.info("model: a random Qwen3-0.6B with %d layers", architecture.layers)
     log.info("%s; JAX %s", describe_devices(chosen), jax.__version__)
-    model = with_checked_kernel(chosen, tokens)
+    model = with_checked_paging(with_checked_kernel(chosen, tokens))
 
     shardings = jax.tree.map(lambda x: x.sharding, param_shapes(model))
     params = jax.jit(
@@ -84,16 +84,21 @@ def _time_decode(model: Decoder, params: Params, count: int, length: int) -> Non
         slots=count,
         max_prompts=-(-count // _GROUP_SIZE),
         max_prompt_tokens=length,
-        replicas=model.layout.replicas,
     )
-    prompts, responses = zeros(decoding.cache_shapes(model, sampling))
-    slots, lengths = decoding.idle_slots(count), np.full(sampling.prompt_rows, length, np.int32)
-    slots.active[:], slots.seat[:], slots.generated[:] = True, np.arange(count), length
+    pools, slots = zeros(cache.shapes(model, sampling)), decoding.idle_slots(model, sampling, count)
+    rows, slots.limit[:] = slots.rows, sampling.max_new_tokens
+    rows.active[:], rows.prompt_length[:], rows.start[:] = True, length, 2 * length - 1
+    # On each replica, the groups' prompts come first, and then each response's own pages.
+    slot = np.arange(count)[:, None] % (count // model.layout.replicas)
+    shared = (length - 1) // model.paging.page
+    own, groups = rows.table.shape[1] - shared, slot.max() // _GROUP_SIZE + 1
+    rows.table[:, :shared] = slot // _GROUP_SIZE * shared + np.arange(shared)
+    rows.table[:, shared:] = groups * shared + slot * own + np.arange(own)
 
     def burst() -> object:
-        nonlocal responses
-        inputs = jax.random.key(0), prompts, lengths, responses, slots, np.int32(1)
-        responses, _, drawn = decoding.decode(model, sampling, params, *inputs)
+        nonlocal pools
+        inputs = jax.random.key(0), pools, slots, np.int32(1)
+        pools, drawn = decoding.decode(model, sampling, params, *inputs)
         return drawn
 
     step = _seconds(burst) / decoding.BURST

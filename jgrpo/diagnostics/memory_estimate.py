@@ -1,31 +1,27 @@
 """Estimates each device's memory use from the compiler's analysis, without loading weights."""
 
-import functools
 import re
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from flax.traverse_util import flatten_dict
 
 from jgrpo.batching.packing import pack_shapes
 from jgrpo.config.sections.update import TrainerConfig
-from jgrpo.engines.native import decoding
+from jgrpo.engines.native import cache, decoding
 from jgrpo.engines.sampling import Sampling
 from jgrpo.learner.gradient import Lesson, accumulator, score
-from jgrpo.learner.optimizer import apply_gradient, state_shapes
-from jgrpo.models.decoder import Params
-from jgrpo.models.hf.weights import narrow_params, param_shapes
+from jgrpo.learner.optimizer import apply_gradient
+from jgrpo.models.hf.weights import narrow_shapes, narrowed_bytes
 from jgrpo.models.layout import device_bytes
-from jgrpo.models.lora import overlay
 from jgrpo.ops.losses import Totals
 from jgrpo.system import RunError
 from jgrpo.system.errors import first_line
 from jgrpo.system.runtime import is_out_of_memory
 from jgrpo.training.setup.grpo import GrpoSetup
+from jgrpo.training.setup.residents import Residents
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
-_FUSED_CALLS = ("tpu_custom_call", "xla.gpu.triton", "triton_kernel_call")
+_FUSED_CALLS = ("tpu_custom_call", "xla.gpu.triton", "triton_kernel_call", "__cudnn$fmha")
 
 
 class Program(NamedTuple):
@@ -79,29 +75,9 @@ def _bytes_in_message(message: str) -> int:
 class Estimator:
     """Compiles a run's programs from the shapes and shardings of their arguments."""
 
-    def __init__(self, setup: GrpoSetup, *, starts_from_adapter: bool = False) -> None:
+    def __init__(self, setup: GrpoSetup, residents: Residents) -> None:
         self._setup, self._layout = setup, setup.model.layout
-        algorithm = setup.algorithm
-        self._state = state_shapes(algorithm.optimizer, setup.trained_shapes, self._layout)
-        self._params = overlay(setup.frozen_shapes, self._state.params)
-        narrow = functools.partial(narrow_params, dtype=setup.model.dtype)
-        self._narrow = self._layout.describe_params(jax.eval_shape(narrow, self._params))
-        self._reference: Params = {}
-        if algorithm.needs_reference and setup.lora:
-            self._reference = self._params if starts_from_adapter else setup.frozen_shapes
-        elif algorithm.needs_reference:
-            self._reference = self._narrow
-        self._teacher = param_shapes(setup.teacher, setup.teacher.dtype) if setup.teacher else {}
-        shared = device_bytes(setup.frozen_shapes) * bool(self._reference)
-        moments = "Adam's moments" if algorithm.optimizer.is_adamw else "optimizer state"
-        self._resident = {
-            "trained weights": device_bytes(self._state.params),
-            moments: device_bytes(self._state.moments),
-            "frozen weights": device_bytes(setup.frozen_shapes),
-            "KL reference": device_bytes(self._reference) - shared,
-        }
-        if self._teacher:
-            self._resident["teacher"] = device_bytes(self._teacher)
+        self._state, self._params, self._reference, self._teacher, self._resident = residents
 
     def update(self, trainer: TrainerConfig) -> Phase:
         setup, gradient = self._setup, self._state.params
@@ -130,32 +106,18 @@ class Estimator:
             programs += [_compile("teacher", score, teacher, self._teacher, packs)]
         return Phase("update", self._resident | {"gradient": device_bytes(gradient)}, programs)
 
-    def sampling(self, name: str, sampling: Sampling, *, is_async: bool = False) -> Phase:
-        model, params = decoding.sampling_model(self._setup.model), self._narrow
-        prompts, responses = decoding.cache_shapes(model, sampling)
-
-        def integers(*shape: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(shape, jnp.int32)
-
-        def prefill(name: str, cache: list, length: int) -> Program:
-            rows, _, places, _ = cache[0].keys.shape
-            pack = pack_shapes(length=length, rows=1)
-            return _compile(
-                name, decoding.prefill, model, params, cache, pack, integers(rows, places)
-            )
-
-        key, slots = jax.eval_shape(jax.random.key, 0), decoding.idle_slots(sampling.slots)
-        inputs = key, prompts, integers(sampling.prompt_rows), responses, slots, integers()
+    def sampling(self, name: str, sampling: Sampling) -> Phase:
+        model = decoding.sampling_model(self._setup.model)
+        params, pools = narrow_shapes(model, self._params), cache.shapes(model, sampling)
+        rows = decoding.idle_chunk(model, sampling)
+        slots = decoding.idle_slots(model, sampling, sampling.slots)
+        key = jax.eval_shape(jax.random.key, 0)
         programs = [
-            prefill("prefill", prompts, sampling.prompt_pack_length),
-            _compile("decode", decoding.decode, model, sampling, params, *inputs),
+            _compile("prefill", decoding.prefill, model, sampling, params, pools, rows),
+            _compile("decode", decoding.decode, model, sampling, params, key, pools, slots, 1),
         ]
-        if self._setup.tool_syntax or sampling.takes_options or is_async:
-            programs += [prefill("continuation", responses, sampling.continuation_pack_length)]
-        before = flatten_dict({"lm_head": self._params["embed_tokens"]} | self._params)
-        copied = [x for path, x in flatten_dict(params).items() if x.dtype != before[path].dtype]
         arrays = {
-            "bfloat16 weights": device_bytes(copied),
-            "KV cache": device_bytes((prompts, responses)),
+            "bfloat16 weights": narrowed_bytes(model, self._params),
+            "KV cache": device_bytes(pools),
         }
         return Phase(name, self._resident | arrays, programs)

@@ -7,11 +7,12 @@ from jgrpo.config.idle import warn_of_idle_settings
 from jgrpo.config.schema import Config
 from jgrpo.diagnostics.memory_estimate import Estimator, Phase
 from jgrpo.diagnostics.topology import local_hardware, tpu_slice
-from jgrpo.models.kernel_check import DESCRIPTIONS, with_checked_kernel
+from jgrpo.models.kernel_check import DESCRIPTIONS, with_checked_kernel, with_checked_paging
 from jgrpo.system import hosts, log
 from jgrpo.training.setup.grpo import GrpoSetup, make_setup
 from jgrpo.training.setup.model import describe_model
 from jgrpo.training.setup.out_of_memory import advice
+from jgrpo.training.setup.residents import residents_of, with_cache_budgets
 
 
 def show_memory_plan(config: Config, topology: str | None) -> bool:
@@ -19,12 +20,13 @@ def show_memory_plan(config: Config, topology: str | None) -> bool:
     hardware = local_hardware() if topology is None else tpu_slice(topology)
     warn_of_idle_settings(config)
     setup = hosts.together(lambda: make_setup(config, hardware.devices))
+    setup = with_cache_budgets(config, setup, capacity=hardware.capacity)
     sampling = setup.sampling
     log.info("%s", describe_model(config, setup))
     if hardware.is_real:
-        setup = dataclasses.replace(
-            setup, model=with_checked_kernel(setup.model, setup.pack_length)
-        )
+        model = with_checked_kernel(setup.model, setup.pack_length)
+        model = with_checked_paging(model) if config.rollout.engine == "native" else model
+        setup = dataclasses.replace(setup, model=model)
     else:
         log.info("attention: %s", DESCRIPTIONS[setup.model.kernel.name])
     sampler = (
@@ -51,10 +53,10 @@ def show_memory_plan(config: Config, topology: str | None) -> bool:
 
 def phases(config: Config, setup: GrpoSetup) -> Iterator[Phase]:
     """Yields the estimate of each phase, compiling its programs only when it is requested."""
-    estimator = Estimator(setup, starts_from_adapter=bool(config.lora.adapter))
+    estimator = Estimator(setup, residents_of(config, setup))
     yield estimator.update(config.trainer)
     if config.rollout.engine == "native":
-        yield estimator.sampling("sampling", setup.sampling, is_async=config.stream.async_steps > 0)
+        yield estimator.sampling("sampling", setup.sampling)
         if setup.eval_sampling:
             yield estimator.sampling("evaluation", setup.eval_sampling)
 

@@ -6,10 +6,9 @@ import re
 from typing import NamedTuple
 
 import jax
-import psutil
 from jax.experimental import topologies
 
-from jgrpo.system import InputError
+from jgrpo.system import InputError, runtime
 from jgrpo.system.errors import require_extra
 
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
@@ -60,6 +59,4 @@ def tpu_slice(name: str) -> Hardware:
 
 
 def local_hardware() -> Hardware:
-    if statistics := jax.local_devices()[0].memory_stats():
-        return Hardware(jax.devices(), statistics["bytes_limit"])
-    return Hardware(jax.devices(), psutil.virtual_memory().total // jax.local_device_count())
+    return Hardware(jax.devices(), runtime.capacity())

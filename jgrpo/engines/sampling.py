@@ -10,8 +10,6 @@ from jgrpo.models.hf.tokenizer import Tokenizer
 from jgrpo.ops.sampling import Distribution
 from jgrpo.system import InputError
 
-_MIN_PREFILL_TOKENS = 256  # Smaller matrix products waste the hardware.
-
 
 class Span(NamedTuple):
     """The last tokens of every prompt. Response tokens attend to no other part of the prompt."""
@@ -28,27 +26,12 @@ class Sampling:
     group_size: int
     max_new_tokens: int
     eos_ids: tuple[int, ...]
-    slots: int  # How many responses are decoded at once. Each occupies a slot of the KV cache.
+    slots: int  # How many responses are decoded at once. They are split evenly among replicas.
     max_prompts: int  # The most prompts that are worth caching at once.
     max_prompt_tokens: int
-    replicas: int = 1  # The slots and the prompt cache's rows are split evenly among replicas.
+    cache_bytes: int | None = None  # The KV cache's budget on each device. None sets no limit.
     takes_options: bool = False  # Whether each request's `Options` override `distribution`.
-    span: Span | None = None  # If set, no response can be continued after a pause.
-
-    @property
-    def prompt_rows(self) -> int:
-        """The prompt cache's rows: twice what fills the slots, as stragglers hold on to theirs."""
-        usual_size = 1 if self.takes_options else self.group_size
-        rows = min(self.max_prompts, self.slots, 2 * -(-self.slots // usual_size))
-        return round_up(rows, self.replicas)
-
-    @property
-    def prompt_pack_length(self) -> int:
-        return max(_MIN_PREFILL_TOKENS, self.max_prompt_tokens)
-
-    @property
-    def continuation_pack_length(self) -> int:
-        return max(_MIN_PREFILL_TOKENS, self.max_prompt_tokens + self.max_new_tokens)
+    span: Span | None = None
 
 
 class Sizer(NamedTuple):
@@ -71,7 +54,6 @@ class Sizer(NamedTuple):
             slots=round_up(min(self.rollout.slots, batch * group), replicas),
             max_prompts=batch,
             max_prompt_tokens=round_up(prompt, 16),
-            replicas=replicas,
         )
 
     def for_evaluation(self, config: EvalConfig, prompt: int, count: int) -> Sampling:

@@ -74,6 +74,7 @@ def generate(
     """Returns an answer to each problem, from a model that `jgrpo.jeton.train` has exported."""
     import jax
 
+    from jgrpo.engines.native.cache import with_budget
     from jgrpo.engines.native.engine import NativeEngine
     from jgrpo.engines.protocol import Request, Response, complete
     from jgrpo.engines.sampling import Sizer
@@ -96,6 +97,7 @@ def generate(
     decoder = make_model(architecture, config.model, config.mesh, jax.local_devices()[:1])
     sizer = Sizer(config.rollout, decoder, loader.tokenizer)
     sampling = sizer.for_evaluation(config.eval, max(map(len, prompts)), len(prompts))
+    sampling = with_budget(decoder, sampling, None, param_shapes(decoder))
 
     engine = NativeEngine(decoder, loader.tokenizer)
     folder = model_folder(str(model), weights=True)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from jgrpo.models.architecture import Architecture
 from jgrpo.models.layout import Layout
-from jgrpo.ops.attention import Kernel, KeyValues, pack_attention
+from jgrpo.ops.attention import Kernel, KeyValues, Paging, pack_attention
 from jgrpo.ops.matmul import linear
 from jgrpo.ops.rope import Rotation, rotate, rotation_at
 
@@ -136,10 +136,11 @@ class Decoder(nn.Module):
 
     architecture: Architecture
     dtype: DTypeLike = jnp.float32
-    attention_dtype: DTypeLike = jnp.float32  # This is also the KV cache's dtype.
+    attention_dtype: DTypeLike = jnp.float32
     remat: bool = False
     layout: Layout = dataclasses.field(default_factory=Layout)
     kernel: Kernel = dataclasses.field(default_factory=Kernel)
+    paging: Paging = dataclasses.field(default_factory=Paging)  # For the sampler's KV cache.
     lora_scale: float = 0.0  # Above 0, only adapters are trained.
 
     @nn.compact

@@ -101,6 +101,7 @@ def make_model(
         runtime.attention_dtype(dtype, layout.device),
         layout=layout,
         kernel=runtime.attention_kernel(config.attention, dtype, layout.device),
+        paging=runtime.paging(config.attention, dtype, layout.device),
     )
 
 

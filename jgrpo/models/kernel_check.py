@@ -1,14 +1,17 @@
-"""Checking a fused attention kernel against the XLA implementation before a run relies on it."""
+"""Checking the fused attention kernels against XLA's path before a run relies on them."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from jgrpo.models.decoder import Decoder
-from jgrpo.ops.attention import Kernel, KeyValues, pack_attention
+from jgrpo.ops import attention
+from jgrpo.ops.attention import Kernel, KeyValues, Lookup, Paging, pack_attention
 from jgrpo.system import hosts, log
 from jgrpo.system.errors import first_line
 
@@ -17,6 +20,7 @@ DESCRIPTIONS = {
     "tpu": "the fused TPU kernel",
     "gpu": "the fused GPU kernel",
 }
+_PAGED = {"tpu": "the TPU's ragged paged kernel", "cudnn": "cuDNN's paged kernel"}
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 3e-2}
 
 
@@ -46,14 +50,51 @@ def _differences(model: Decoder, length: int) -> Array:
     return jnp.stack([jnp.abs(a - b).max() / jnp.abs(b).max() for a, b in pairs])
 
 
+@functools.partial(jax.jit, static_argnames="model")
+def _paged_differences(model: Decoder) -> Array:
+    """Compares a decoding step and a prefill, for rows of one page up to several tiles."""
+    arch, page, tile = model.architecture, model.paging.page, model.paging.tile
+    heads, size = arch.key_heads // model.layout.mesh.shape["tensor"], arch.head_size
+    table = jax.random.permutation(jax.random.key(0), 12 * tile).reshape(4, -1)
+    memory = KeyValues(*jax.random.normal(jax.random.key(1), (2, table.size, heads, page, size)))
+    filled = np.array([1, tile, tile + 1, 3 * tile]) * page
+
+    def attend(paging: Paging, until: Int[np.ndarray, "4 Q"]) -> Array:
+        sizes = {"pages": table.size, "heads": heads, "size": size}
+        shapes = attention.pool_shapes(paging, **sizes, dtype=model.dtype)
+        pages = jnp.arange(table.size)
+        pool = attention.write_tokens(
+            jax.tree.map(jnp.zeros_like, shapes), memory, pages, pages * 0
+        )
+        shape = 4, heads, arch.heads // arch.key_heads, until.shape[1], size
+        ends = jnp.asarray(until)
+        lookup = Lookup(table, jnp.zeros_like(ends), ends, jnp.zeros(4, jnp.int32))
+        queries = jax.random.normal(jax.random.key(2), shape)
+        return attention.paged_attention(queries, pool, lookup, paging=paging)
+
+    cases = filled[:, None] - [[page - 1], [0], [1], [2]], filled[:, None] + np.arange(1 - page, 1)
+    plain = model.paging._replace(kernel="xla")
+    pairs = ((attend(model.paging, until), attend(plain, until)) for until in cases)
+    return jnp.stack([jnp.abs(a - b).max() / jnp.abs(b).max() for a, b in pairs])
+
+
 def try_kernel(model: Decoder, length: int) -> tuple[bool, str]:
     """Returns whether the kernel's output and three gradients match XLA's, and a message."""
+    return _try(lambda: _differences(model, length), model.attention_dtype)
+
+
+def try_paging(model: Decoder) -> tuple[bool, str]:
+    """Returns whether the sampler's kernel matches XLA's path, and a message."""
+    return _try(lambda: _paged_differences(model), model.dtype)
+
+
+def _try(differences: Callable[[], Array], dtype: DTypeLike) -> tuple[bool, str]:
     try:
-        difference = np.max(np.asarray(_differences(model, length)))
+        difference = np.max(np.asarray(differences()))
     except Exception as error:  # Pallas, Mosaic, Triton and the driver raise different types.
         cause = first_line(error)[:300]
         return False, f"it does not run ({type(error).__name__}: {cause})"
-    agrees = bool(difference <= _TOLERANCES[jnp.dtype(model.attention_dtype).name])
+    agrees = bool(difference <= _TOLERANCES[jnp.dtype(dtype).name])
     return agrees, f"it differs from XLA's path by {difference:.1e} of the largest value"
 
 
@@ -69,3 +110,16 @@ def with_checked_kernel(model: Decoder, length: int) -> Decoder:
         return model
     log.warning("attention falls back to blockwise XLA from %s: %s", name, details)
     return model.clone(kernel=Kernel("xla"))
+
+
+@functools.cache
+def with_checked_paging(model: Decoder) -> Decoder:
+    """Like `with_checked_kernel`, for the kernel that attends to the sampler's KV cache."""
+    if not (name := _PAGED.get(model.paging.kernel)):
+        return model
+    agrees, details = min(hosts.gather_over(model.layout.mesh, try_paging(model)))
+    if agrees:
+        log.info("sampling attention: %s; %s", name, details)
+        return model
+    log.warning("sampling attention falls back to XLA from %s: %s", name, details)
+    return model.clone(paging=model.paging._replace(kernel="xla"))

@@ -55,6 +55,11 @@ def gather(value: Result) -> list[Result]:
     return [pickle.loads(row[8:].tobytes()) for row in np.concatenate(chunks, axis=1)]
 
 
+def gather_over(mesh: jax.sharding.Mesh, value: Result) -> list[Result]:
+    """Like `gather`, but involves no other process if the mesh has only this one's devices."""
+    return gather(value) if mesh.is_multi_process else [value]
+
+
 def check_equal(facts: dict[str, Any]) -> None:
     """Raises, naming the keys that differ, unless all processes pass the same `facts`."""
     first, *others = gather(facts)

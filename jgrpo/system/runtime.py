@@ -11,8 +11,9 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 
-from jgrpo.ops.attention import Kernel
+from jgrpo.ops.attention import Kernel, Paging
 from jgrpo.system import heap
 from jgrpo.system.errors import first_line
 from jgrpo.system.userfiles import cache_home
@@ -84,13 +85,26 @@ def compute_dtype(name: str, device: jax.Device) -> np.dtype:
 
 
 def attention_dtype(dtype: np.dtype, device: jax.Device) -> np.dtype:
-    """The dtype of keys and values. On a CPU, attention's small products stay in float32."""
+    """The dtype of attention's products. On a CPU, these small products stay in float32."""
     return jnp.dtype("float32") if device.platform == "cpu" else dtype
 
 
-def response_block(device: jax.Device) -> int | None:
-    """Response KV cache tokens to read at once. Few on a CPU, which copies even unfilled ones."""
-    return 32 if device.platform == "cpu" else None
+def paging(setting: str, dtype: np.dtype, device: jax.Device) -> Paging:
+    """Picks the KV cache's kernel and sizes for the `model.attention` setting on this device."""
+    if device.platform == "cpu":
+        return Paging()
+    plain = Paging("xla", page=64, tile=8, chunk=32, prefill=32, as_bits=False)
+    if setting == "auto" and device.platform == "tpu":
+        return plain._replace(kernel="tpu")
+    suits_cudnn = _nvidia_generation(device) >= 8 and dtype == jnp.bfloat16
+    return plain._replace(kernel="cudnn") if setting == "auto" and suits_cudnn else plain
+
+
+def capacity() -> int:
+    """The bytes of memory that each of this host's devices offers."""
+    if statistics := jax.local_devices()[0].memory_stats():
+        return statistics["bytes_limit"]
+    return psutil.virtual_memory().total // jax.local_device_count()
 
 
 def narrower_widths(slots: int, max_new_tokens: int, mesh: jax.sharding.Mesh) -> list[int]:

@@ -16,6 +16,7 @@ from jgrpo.workdir.checkpoints import Progress
 _PORTABLE = (
     *("num_", "deterministic", "model.", "mesh.", "hosts.", "vllm.", "sandbox.", "eval."),
     *("data.train", "data.eval", "data.cache", "data.date", "rollout.engine", "rollout.slots"),
+    "rollout.cache_gib",
     *("trainer.pack_length", "trainer.microbatch_size", "trainer.logit_chunk", "trainer.remat"),
     *("reward.workers", "reward.timeout", "atropos.", "code.url", "judge.url"),
     *("checkpoint.dir", "checkpoint.every", "checkpoint.take_over", "best.export", "branch."),

@@ -18,7 +18,7 @@ class ModelConfig:
         "The trained weights are float32 either way.",
     )
     attention: Literal["auto", "xla"] = key(
-        "auto", "auto uses a fused kernel on a TPU, or in bfloat16 on an NVIDIA GPU; otherwise xla."
+        "auto", "auto uses fused kernels on a TPU, or in bfloat16 on an NVIDIA GPU; otherwise xla."
     )
     trust_remote_code: bool = key(False, "Let the tokenizer run code that comes with the model.")
 

@@ -25,8 +25,13 @@ class RolloutConfig:
     keep_special_tokens: bool = key(
         False, "Leave special tokens in a response's text, apart from the one that ends it."
     )
-    slots: int = key(
-        64, "Responses sampled at once, over all devices. Sets the KV cache's size.", at_least=1
+    slots: int = key(64, "The most responses sampled at once, over all devices.", at_least=1)
+    cache_gib: float | None = key(
+        None,
+        "The most GiB for the KV cache on each device. If unset, 80% of the memory that the "
+        "weights and the optimizer leave free, or 50% on a CPU.",
+        above=0,
+        at_most=2**20,
     )
 
 

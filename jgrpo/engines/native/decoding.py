@@ -1,7 +1,11 @@
-"""The native sampler's jitted prefill and decode, and their KV caches."""
+"""The native sampler's jitted programs: prefill, copy and decode, over the paged KV cache.
+
+Their rows are split evenly among the replicas, and a row's page numbers are its replica's.
+"""
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple
 
 import jax
@@ -9,26 +13,36 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jgrpo.batching.packing import Arrays, Packs
+from jgrpo.batching.packing import Arrays
+from jgrpo.engines.native.cache import AXES, Cache, table_width
 from jgrpo.engines.sampling import Sampling
-from jgrpo.models.decoder import Decoder, Params, apply, forward, output_head
-from jgrpo.ops.attention import KeyValues, shared_prompt_attention
+from jgrpo.models.decoder import Decoder, Hidden, Params, apply, output_head
+from jgrpo.ops.attention import KeyValues, Lookup, Pool, copy_pages, paged_attention, write_tokens
 from jgrpo.ops.matmul import linear
 from jgrpo.ops.sampling import Distributions, sample, sample_each
-from jgrpo.system import runtime
 
 # The most tokens that one call decodes. The host looks for stop strings between calls.
 BURST = 16
+NO_PAGE = 2**30  # A write to this page is skipped.
+_BUNDLE = 8  # At most this many responses read their prompt's pages together.
+
+
+class Rows(NamedTuple, Generic[Arrays]):
+    """`B` sequences, each with `Q` tokens to feed to the decoder, all within one page."""
+
+    active: Bool[Arrays, "B"]
+    tokens: Int[Arrays, "B Q"]
+    start: Int[Arrays, "B"]  # The position of the first of the tokens.
+    prompt_length: Int[Arrays, "B"]
+    table: Int[Arrays, "B W"]
 
 
 class Slots(NamedTuple, Generic[Arrays]):
-    """The state of the `S` decoding slots. It lives on the host; only the KV cache is on device."""
+    """The responses in the `S` decoding slots. The host fills them in anew for each burst."""
 
-    active: Bool[Arrays, "S"]
-    seat: Int[Arrays, "S"]  # Which response: prompt cache row x group size + index in the group.
+    rows: Rows[Arrays]  # A response's next input is its last token, or at first the prompt's.
     noise: UInt32[Arrays, "S"]  # Folded into the random key: the request's id, or `Options.seed`.
-    token: Int[Arrays, "S"]  # The next input: at first, the prompt's last token.
-    generated: Int[Arrays, "S"]
+    member: Int[Arrays, "S"]  # The response's index in its group.
     limit: Int[Arrays, "S"]
 
     # Read only if the sampler `takes_options`.
@@ -36,12 +50,17 @@ class Slots(NamedTuple, Generic[Arrays]):
     top_p: Float[Arrays, "S"]
     top_k: Int[Arrays, "S"]
 
+    @property
+    def generated(self) -> Int[Arrays, "S"]:
+        return self.rows.start + 1 - self.rows.prompt_length
+
 
 class Burst(NamedTuple):
-    """The output of one `decode`. A slot's valid length is how much its `generated` grew."""
+    """The output of one `decode`. The first `counts[s]` entries of slot `s` are valid."""
 
     tokens: Int[Array, "S burst"]
     logprobs: Float[Array, "S burst"]
+    counts: Int[Array, "S"]
 
 
 def sampling_model(model: Decoder) -> Decoder:
@@ -49,153 +68,149 @@ def sampling_model(model: Decoder) -> Decoder:
     return model.clone(layout=dataclasses.replace(model.layout, is_sampling=True), remat=False)
 
 
-def cache_shapes(model: Decoder, sampling: Sampling) -> tuple[list[KeyValues], list[KeyValues]]:
-    """Returns each layer's KV cache shapes: first those for prompts, then those for responses."""
-    arch = model.architecture
-
-    def cache(rows: int, length: int) -> list[KeyValues]:
-        shape = (rows, arch.key_heads, length, arch.head_size)
-        one: Any = jax.ShapeDtypeStruct(shape, model.attention_dtype)
-        return [model.layout.describe(KeyValues(one, one), "slots", "heads")] * arch.layers
-
-    prompts = cache(sampling.prompt_rows, sampling.max_prompt_tokens)
-    return prompts, cache(sampling.slots, sampling.max_new_tokens)
+def prefill_chunk(model: Decoder) -> int:
+    """The pages that a replica fills in one call. An fsdp group's devices all see its tokens."""
+    return max(1, model.paging.prefill // model.layout.mesh.shape["fsdp"])
 
 
-def idle_slots(count: int) -> Slots[np.ndarray]:
-    kinds = bool, np.int32, np.uint32, *[np.int32] * 3, np.float32, np.float32, np.int32
-    return Slots(*(np.zeros(count, kind) for kind in kinds))
+def _idle_rows(count: int, tokens: int, width: int) -> Rows[np.ndarray]:
+    shapes = (count, tokens), count, count, (count, width)
+    return Rows(np.zeros(count, bool), *(np.zeros(shape, np.int32) for shape in shapes))
 
 
-@functools.partial(jax.jit, static_argnames="model", donate_argnames="caches")
-def prefill(
-    model: Decoder,
-    params: Params,
-    caches: list[KeyValues],
-    pack: Packs,
-    sources: Int[Array, "P L"],
-) -> list[KeyValues]:
-    """Runs one pack, and caches at `[p, l]` the KV of its token `sources[p, l]`, unless -1."""
-
-    sources = model.layout.place(sources, "slots")
-
-    def store(cache: Float[Array, "P K L D"], new: Float[Array, "1 K T D"]) -> Array:
-        gathered = new[0].take(sources, axis=1, mode="clip").swapaxes(0, 1)
-        return jnp.where(sources[:, None, :, None] >= 0, gathered, cache)
-
-    _, prefilled = forward(model, params, pack.tokens, pack.positions, pack.visible_until)
-    return model.layout.place(jax.tree.map(store, caches, prefilled), "slots", "heads")
+def idle_chunk(model: Decoder, sampling: Sampling) -> Rows[np.ndarray]:
+    """The input of a `prefill` that has nothing to do."""
+    count = prefill_chunk(model) * model.layout.replicas
+    return _idle_rows(count, model.paging.page, table_width(model, sampling))
 
 
-def _next_hidden(
-    model: Decoder,
-    sampling: Sampling,
-    params: Params,
-    prompts: list[KeyValues],
-    prompt_lengths: Int[Array, "P"],
-    responses: list[KeyValues],
-    slots: Slots,
-) -> tuple[Float[Array, "S hidden"], list[KeyValues]]:
-    """Feeds each slot's token to the decoder, and appends its keys and values."""
-    seats = jnp.where(slots.active, slots.seat, sampling.prompt_rows * sampling.group_size)
-    places = jnp.tile(slots.generated[:, None], model.architecture.key_heads)
+def idle_slots(model: Decoder, sampling: Sampling, count: int) -> Slots[np.ndarray]:
+    kinds = np.uint32, np.int32, np.int32, np.float32, np.float32, np.int32
+    rows = _idle_rows(count, 1, table_width(model, sampling))
+    return Slots(rows, *(np.zeros(count, kind) for kind in kinds))
 
-    lengths = prompt_lengths[slots.seat // sampling.group_size]
-    starts, seen = None, slots.generated + 1
+
+def _lookup(rows: Rows, positions: Int[Array, "B Q"], sampling: Sampling, page: int) -> Lookup:
+    since, until, prompt = jnp.zeros_like(positions), positions + 1, rows.prompt_length[:, None]
     if span := sampling.span:
-        # A prompt's last token is its response's first input, and still sees all before it.
-        starts = jnp.where(slots.generated > 0, lengths + 1 - span.length, 0)
-        seen = seen if span.sees_response else jnp.ones_like(seen)
+        since = jnp.where(positions >= prompt, jnp.maximum(prompt - span.length, 0), 0)
+        until = until if span.sees_response else jnp.minimum(until, prompt)
+    shared = jnp.maximum(rows.prompt_length - 1, 0) // page
+    return Lookup(rows.table, since, until * rows.active[:, None], shared)
 
-    # Writes head by head: to write all heads at once, a TPU copies the cache into another layout.
-    @jax.vmap
-    @jax.vmap
-    def append(cache: Float[Array, "L D"], new: Float[Array, "1 D"], place: Array) -> Array:
-        return cache.at[place].set(new[0], mode="drop")
 
-    def attend(queries: Array, new: KeyValues, caches: tuple) -> tuple[Array, KeyValues]:
-        shared, response = caches
-        queries, new = model.layout.place((queries, new), "slots", "heads")
-        response = jax.tree.map(lambda cache, x: append(cache, x, places), response, new)
-        response = model.layout.place(response, "slots", "heads")
-        mixed = shared_prompt_attention(
-            queries[:, :, :, 0],
-            shared,
-            prompt_lengths,
-            response,
-            seen,
-            seats,
-            group_size=sampling.group_size,
-            prompt_starts=starts,
-            response_block=runtime.response_block(model.layout.device),
-        )
-        return model.layout.place(mixed[:, :, :, None], "slots", "heads"), response
-
-    positions = lengths + slots.generated
-    caches = list(zip(prompts, responses, strict=True))
-    hidden, responses = apply(
-        model, params, slots.token[:, None], positions[:, None], attend, caches
+def _on_each_device(model: Decoder, function: Callable, inputs: tuple, outputs: Any) -> Callable:
+    """Makes `function` run on a device's own shards. Arrays are described by their logical axes."""
+    if model.layout.mesh.size == 1:
+        return function
+    specs = [
+        tuple(model.layout.sharding(*axes).spec for axes in side) for side in (inputs, outputs)
+    ]
+    return jax.shard_map(
+        function, mesh=model.layout.mesh, in_specs=specs[0], out_specs=specs[1], check_vma=False
     )
-    return hidden[:, 0], responses
 
 
-def _token_keys(key: Array, slots: Slots, group_size: int) -> Array:
+def _feed(
+    model: Decoder, sampling: Sampling, params: Params, cache: Cache, rows: Rows
+) -> tuple[Hidden, Cache]:
+    """Runs the decoder on the rows' tokens, and writes their keys and values to the cache."""
+    paging, page = model.paging, model.paging.page
+    if sampling.span:  # The fused kernels' masks are causal.
+        paging = paging._replace(kernel="xla")
+    positions = rows.start[:, None] + jnp.arange(rows.tokens.shape[1])
+    pages = rows.table[jnp.arange(len(rows.table)), rows.start // page]
+    places = jnp.where(rows.active, pages, NO_PAGE), rows.start % page
+    bundle = min(sampling.group_size, _BUNDLE)
+
+    def locally(
+        queries: Array, new: KeyValues, pool: Pool, places: tuple[Array, Array], lookup: Lookup
+    ) -> tuple[Array, Pool]:
+        # Writing comes first, so a page may attend to another that the same call fills.
+        pool = write_tokens(pool, new, *places)
+        return paged_attention(queries, pool, lookup, paging=paging, bundle=bundle), pool
+
+    def attend(queries: Array, new: KeyValues, context: tuple) -> tuple[Array, Pool]:
+        heads, slots = ("slots", "heads"), ("slots",)
+        sharded = _on_each_device(model, locally, (heads, heads, AXES, slots, slots), (heads, AXES))
+        return sharded(queries, new, *context)
+
+    lookup = _lookup(rows, positions, sampling, page)
+    contexts = [(pool, places, lookup) for pool in cache]
+    return apply(model, params, rows.tokens, positions, attend, contexts)
+
+
+@functools.partial(jax.jit, static_argnames=("model", "sampling"), donate_argnames="cache")
+def prefill(model: Decoder, sampling: Sampling, params: Params, cache: Cache, rows: Rows) -> Cache:
+    """Fills a page for each active row. A page's tokens past the sequence's end are junk."""
+    return _feed(model, sampling, params, cache, rows)[1]
+
+
+@functools.partial(jax.jit, static_argnames="model", donate_argnames="cache")
+def copy(model: Decoder, cache: Cache, sources: Int[Array, "S"], targets: Int[Array, "S"]) -> Cache:
+    def locally(cache: Cache, sources: Array, targets: Array) -> tuple[Cache]:
+        return ([copy_pages(pool, sources, targets) for pool in cache],)
+
+    sharded = _on_each_device(model, locally, (AXES, ("slots",), ("slots",)), (AXES,))
+    return sharded(cache, sources, targets)[0]
+
+
+def _token_keys(key: Array, slots: Slots) -> Array:
     """Returns a key for each (request, sample, position), so that no draw depends on its slot."""
 
     def one(*path: Array) -> Array:
         return functools.reduce(jax.random.fold_in, path, key)
 
-    return jax.vmap(one)(slots.noise, slots.seat % group_size, slots.generated)
+    return jax.vmap(one)(slots.noise, slots.member, slots.generated)
 
 
 def _draw(
     key: Array, logits: Float[Array, "S V"], slots: Slots, sampling: Sampling
 ) -> tuple[Int[Array, "S"], Float[Array, "S"]]:
-    keys = _token_keys(key, slots, sampling.group_size)
+    keys = _token_keys(key, slots)
     if not sampling.takes_options:
         return sample(keys, logits, distribution=sampling.distribution)
-    top_p, top_k = jnp.where(slots.active, slots.top_p, 1), slots.top_k * slots.active
+    active = slots.rows.active
+    top_p, top_k = jnp.where(active, slots.top_p, 1), slots.top_k * active
     return sample_each(keys, logits, Distributions(slots.temperature, top_p, top_k))
 
 
-@functools.partial(jax.jit, static_argnames=("model", "sampling"), donate_argnames="responses")
+@functools.partial(jax.jit, static_argnames=("model", "sampling"), donate_argnames="cache")
 def decode(
     model: Decoder,
     sampling: Sampling,
     params: Params,
     key: Array,
-    prompts: list[KeyValues],
-    prompt_lengths: Int[Array, "P"],
-    responses: list[KeyValues],
+    cache: Cache,
     slots: Slots,
     min_active: Int[Array, ""],
-) -> tuple[list[KeyValues], Slots, Burst]:
+) -> tuple[Cache, Burst]:
     """Samples up to `BURST` tokens, or until fewer than `min_active` slots are active."""
     layout, head = model.layout, output_head(model, params)
 
     def proceed(state: tuple) -> Array:
-        step, _, slots, _ = state
-        return (step < BURST) & (slots.active.sum() >= min_active)
+        step, _, rows, _ = state
+        return (step < BURST) & (rows.active.sum() >= min_active)
 
     def advance(state: tuple) -> tuple:
-        step, responses, slots, burst = state
-        hidden, responses = _next_hidden(
-            model, sampling, params, prompts, prompt_lengths, responses, slots
-        )
-        logits = linear(layout.place(hidden, "logit_rows"), head, model.dtype)
+        step, cache, rows, burst = state
+        hidden, cache = _feed(model, sampling, params, cache, rows)
+        logits = linear(layout.place(hidden[:, 0], "logit_rows"), head, model.dtype)
         logits = layout.place(logits, "logit_rows", "vocabulary")
         logits = layout.place(layout.place(logits, "logit_rows", "halfway"), "slots")
-        tokens, logprobs = layout.place(_draw(key, logits, slots, sampling))
+        now = slots._replace(rows=rows)
+        tokens, logprobs = layout.place(_draw(key, logits, now, sampling))
         burst = Burst(
-            burst.tokens.at[:, step].set(tokens), burst.logprobs.at[:, step].set(logprobs)
+            burst.tokens.at[:, step].set(tokens),
+            burst.logprobs.at[:, step].set(logprobs),
+            burst.counts + rows.active,
         )
-        generated = slots.generated + slots.active
         ended = jnp.isin(tokens, jnp.asarray(sampling.eos_ids, jnp.int32))
-        active = slots.active & ~ended & (generated < slots.limit)
-        slots = slots._replace(active=active, token=tokens, generated=generated)
-        return step + 1, responses, slots, burst
+        active = rows.active & ~ended & (now.generated + 1 < slots.limit)
+        rows = rows._replace(active=active, tokens=tokens[:, None], start=rows.start + active)
+        return step + 1, cache, rows, burst
 
-    shape = (len(slots.active), BURST)
-    burst = Burst(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
-    _, responses, slots, burst = jax.lax.while_loop(proceed, advance, (0, responses, slots, burst))
-    return layout.place(responses, "slots", "heads"), *layout.place((slots, burst))
+    shape = (len(slots.limit), BURST)
+    burst = Burst(jnp.zeros(shape, jnp.int32), jnp.zeros(shape), jnp.zeros_like(slots.limit))
+    _, cache, _, burst = jax.lax.while_loop(proceed, advance, (0, cache, slots.rows, burst))
+    return layout.place(cache, *AXES), layout.place(burst)

@@ -1,7 +1,5 @@
 """The native engine: continuous batching, in which a finished response's slot is refilled."""
 
-import bisect
-import collections
 import functools
 from collections.abc import Sequence
 from typing import Literal
@@ -9,23 +7,25 @@ from typing import Literal
 import jax
 import numpy as np
 
-from jgrpo.batching.packing import pack_continuations, pack_prompts
 from jgrpo.engines.endings import find_stop, text_of
-from jgrpo.engines.native import decoding
+from jgrpo.engines.native import cache, decoding
+from jgrpo.engines.native.page_table import PageTable
+from jgrpo.engines.native.scheduler import Draft, Scheduler, Work
 from jgrpo.engines.protocol import Options, Request, Response, Result
 from jgrpo.engines.sampling import Sampling
 from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.hf.tokenizer import Tokenizer
 from jgrpo.models.hf.weights import narrow_params
-from jgrpo.models.layout import zeros
-from jgrpo.system import hosts, runtime
+from jgrpo.models.kernel_check import with_checked_paging
+from jgrpo.system import hosts, log, runtime
 
 
 class NativeEngine:
     """Samples on the trainer's devices, in the caller's thread."""
 
     def __init__(self, model: Decoder, tokenizer: Tokenizer, *, stop: Sequence[str] = ()) -> None:
-        self.model, self.tokenizer, self.stop = decoding.sampling_model(model), tokenizer, stop
+        self.model = decoding.sampling_model(with_checked_paging(model))
+        self.tokenizer, self.stop = tokenizer, stop
         self.params: Params = {}
         self.version = 0
 
@@ -45,7 +45,7 @@ class NativeSampler:
     def __init__(self, new_batch: functools.partial["_Batch"]) -> None:
         self._new_batch = new_batch
         self._batch: _Batch | None = None
-        self._is_compiled = False
+        self._is_compiled = self._has_preempted = False
 
     def submit(self, request: Request) -> None:
         self._batch = self._batch or self._new_batch()
@@ -57,43 +57,53 @@ class NativeSampler:
     def step(self) -> list[Result]:
         if not self._batch:
             return []
-        self._batch.refill()
-        return self._batch.decode(eager=self._batch.has_waiting)
+        results = self._batch.advance()
+        if self._batch.scheduler.preemptions and not self._has_preempted:
+            self._has_preempted = True
+            log.info(
+                "the KV cache is full (%s), so some responses wait and are prefilled again; a "
+                "higher rollout.cache_gib or fewer rollout.slots would save that work",
+                self._batch.cache_size,
+            )
+        return results
 
     def pause(self, *, finish: bool) -> list[Result]:
         batch, self._batch = self._batch, None
+        if not batch:
+            return []
         results = []
-        while batch and finish and batch.has_begun:
+        if finish:
+            batch.scheduler.keep_only_begun()
+        while finish and (batch.scheduler.running or batch.scheduler.waiting):
             hosts.check()
-            results += batch.decode(eager=False)
-        return results + (batch.abort() if batch else [])
+            results += batch.advance()
+        return results + batch.abort()
 
 
 class _Batch:
-    """The KV caches and the requests being sampled, from one pause to the next."""
+    """The KV cache and the requests being sampled, from one pause to the next."""
 
     def __init__(self, engine: NativeEngine, sampling: Sampling, key: jax.Array) -> None:
-        self._engine, self._sampling, self._key = engine, sampling, key
-        self._params = narrow_params(engine.params, engine.model.dtype)
-        self._prompts, self._responses = zeros(decoding.cache_shapes(engine.model, sampling))
-        self._prompt_lengths = np.zeros(sampling.prompt_rows, np.int32)
-        self._slots = decoding.idle_slots(sampling.slots)
-        mesh = engine.model.layout.mesh
-        self._narrower = runtime.narrower_widths(sampling.slots, sampling.max_new_tokens, mesh)
-
+        self._engine, self._model, self._sampling, self._key = engine, engine.model, sampling, key
+        model, layout = engine.model, engine.model.layout
+        self._params = narrow_params(engine.params, model.dtype)
+        self._cache = cache.allocate(model, sampling)
+        self._narrower = runtime.narrower_widths(
+            sampling.slots, sampling.max_new_tokens, layout.mesh
+        )
+        pages = cache.page_count(model, sampling)
+        self.scheduler = Scheduler(
+            [PageTable(pages, model.paging.page) for _ in range(layout.replicas)],
+            slots=sampling.slots // layout.replicas,
+            burst=decoding.BURST,
+            chunk=decoding.prefill_chunk(model),
+        )
         self._groups: dict[int, list[Response]] = {}  # By request id, until the request ends.
-        self._waiting: list[Request] = []  # Not yet prefilled, in the order of their ids.
-        self._request_in: dict[int, Request] = {}  # By row of the prompt cache.
-        self._ready: collections.deque[int] = collections.deque()  # Seats that wait for a slot.
-        self._drawn: dict[int, tuple[list[int], list[float]]] = {}  # Tokens and logprobs, by slot.
+        self._finished: list[Result] = []
 
     @property
-    def has_waiting(self) -> bool:
-        return bool(self._ready or self._waiting)
-
-    @property
-    def has_begun(self) -> bool:
-        return bool(self._drawn)
+    def cache_size(self) -> str:
+        return cache.describe(self._model, self._sampling)
 
     def add(self, request: Request) -> None:
         if not 0 < len(request.prompt) <= self._sampling.max_prompt_tokens:
@@ -101,154 +111,126 @@ class _Batch:
                 f"request {request.id} has {len(request.prompt)} tokens, "
                 f"outside 1 to {self._sampling.max_prompt_tokens}"
             )
-        if self._sampling.span and any(response.tokens for response in request.responses):
-            raise ValueError(f"request {request.id} has begun, and cannot go on behind a span")
         self._groups[request.id] = list(request.responses)
-        bisect.insort(self._waiting, request, key=lambda request: request.id)
+        for index, response in enumerate(request.responses):
+            if not response.is_finished:
+                so_far = list(response.tokens), list(response.logprobs)
+                limit = self._options(request, index).max_new_tokens
+                self.scheduler.add(Draft(request, index, limit, *so_far))
+        self._collect(request.id)
 
     def precompile(self) -> None:
-        """Compiles decoding for each smaller slot count up front, so that no later step has to."""
-        for width in self._narrower:
+        """Compiles every program up front, so that no later step has to."""
+        self._copy([Work([], [])])
+        for width in [*self._narrower, self._sampling.slots]:
             hosts.check()
-            self._resize(width)
-            self._burst(min_active=1)
+            self._decode(decoding.idle_slots(self._model, self._sampling, width), min_active=1)
 
-    def refill(self) -> None:
-        """Starts or continues a waiting response in each idle slot."""
-        if self.has_waiting:
-            self._resize(self._sampling.slots)
-        slots, continued = self._slots, {}
-        for slot in np.flatnonzero(~slots.active).tolist():
-            if not self._ready:
-                self._prefill()
-            if not self._ready:
-                break
-            seat = self._ready.popleft()
-            row, index = divmod(seat, self._sampling.group_size)
-            request = self._request_in[row]
-            tokens, logprobs, *_ = request.responses[index]
-            slots.active[slot], slots.seat[slot], slots.generated[slot] = True, seat, len(tokens)
-            distribution, slots.limit[slot], _, slots.noise[slot] = self._options(slot)
-            slots.temperature[slot] = distribution.temperature
-            slots.top_p[slot], slots.top_k[slot] = distribution.top_p, distribution.top_k
-            slots.token[slot] = (tokens or request.prompt)[-1]
-            self._drawn[slot] = list(tokens), list(logprobs)
-            if tokens:
-                continued[slot] = request.prompt, tokens
-        self._restore(continued)
+    def advance(self) -> list[Result]:
+        """Starts waiting responses, decodes a burst, and returns the requests that are finished."""
+        work = self.scheduler.schedule()
+        self._prefill(work)
+        if any(copies for _, copies in work):
+            self._copy(work)
 
-    def _prefill(self) -> None:
-        """Caches as many waiting prompts as fit in one pack and in the free rows."""
-        sampling, size = self._sampling, self._sampling.group_size
-        free = [row for row in range(sampling.prompt_rows) if row not in self._request_in]
-        if not free or not self._waiting:
-            return
-        waiting = (request.prompt for request in self._waiting[: len(free)])
-        pack, places = pack_prompts(waiting, length=sampling.prompt_pack_length)
-        sources = np.full((sampling.prompt_rows, sampling.max_prompt_tokens), -1, np.int32)
-        for row, indices in zip(free, places, strict=False):
-            sources[row, : len(indices)], self._prompt_lengths[row] = indices, len(indices)
-            request = self._request_in[row] = self._waiting.pop(0)
-            self._ready += (
-                row * size + i for i, r in enumerate(request.responses) if not r.is_finished
-            )
-        self._prompts = decoding.prefill(
-            self._engine.model, self._params, self._prompts, pack, sources
-        )
-
-    def _restore(self, continued: dict[int, tuple[Sequence[int], Sequence[int]]]) -> None:
-        """Rebuilds the KV cache of each slot that continues a response, with current weights."""
-        sampling = self._sampling
-        for pack, places in pack_continuations(continued, length=sampling.continuation_pack_length):
-            sources = np.full((sampling.slots, sampling.max_new_tokens), -1, np.int32)
-            for slot, indices in places.items():
-                sources[slot, : len(indices)] = indices
-            self._responses = decoding.prefill(
-                self._engine.model, self._params, self._responses, pack, sources
-            )
-
-    def _resize(self, width: int) -> None:
-        """Changes the number of slots to `width`, and moves the active responses to the front."""
-        count = len(self._slots.active)
-        if width == count:
-            return
-        sources = np.resize(np.argsort(~self._slots.active, kind="stable"), width)
-        self._slots = jax.tree.map(lambda x: x[sources], self._slots)
-        self._slots.active[count:] = False
-        self._drawn = dict(enumerate(self._drawn[slot] for slot in sorted(self._drawn)))
-        for i, cache in enumerate(self._responses):  # In NumPy, which compiles nothing.
-            moved = jax.tree.map(lambda x: np.asarray(x)[sources], cache)
-            self._responses[i] = jax.device_put(moved, cache.keys.sharding)
-
-    def _burst(self, min_active: int) -> decoding.Burst:
-        self._responses, slots, burst = decoding.decode(
-            self._engine.model,
-            self._sampling,
-            self._params,
-            self._key,
-            self._prompts,
-            self._prompt_lengths,
-            self._responses,
-            self._slots,
-            np.int32(min_active),
-        )
-        self._slots, burst = jax.tree.map(np.array, (slots, burst))
-        return burst
-
-    def decode(self, *, eager: bool) -> list[Result]:
-        """Decodes one burst of tokens, and returns the requests that have finished.
-
-        The burst ends early once a slot is free if `eager`, or else once fewer slots would do.
-        """
-        busy = len(self._drawn)
-        if not eager:
-            self._resize(min(n for n in [self._sampling.slots, *self._narrower] if n >= busy))
+        # The burst ends early once a waiting response could start, or else once fewer slots do.
+        busy = len(self.scheduler.running)
+        width = min(n for n in [self._sampling.slots, *self._narrower] if n >= busy)
         fewer = max((n for n in self._narrower if n < busy), default=0)
-        engine, before = self._engine, self._slots.generated
-        burst = self._burst(min_active=max(1, busy) if eager else fewer + 1)
-        for slot, (tokens, logprobs) in list(self._drawn.items()):
-            count = self._slots.generated[slot] - before[slot]
-            tokens += burst.tokens[slot, :count].tolist()
-            logprobs += burst.logprobs[slot, :count].tolist()
-            group, index = self._group_and_index(slot)
-            searched = int(before[slot]), group[index].turn_start
-            strings = [*engine.stop, *self._options(slot).stop]
-            if stop := find_stop(engine.tokenizer, strings, tokens, *searched):
-                self._vacate(slot, stop, "stop")
-            elif not self._slots.active[slot]:
-                ended = tokens[-1] in self._sampling.eos_ids
-                self._vacate(slot, len(tokens), "stop" if ended else "length")
-
-        results = []
-        for row, request in list(self._request_in.items()):
-            if all(response.is_finished for response in self._groups[request.id]):
-                results.append(Result(request.id, self._groups.pop(request.id)))
-                del self._request_in[row]
-        return results
+        replicas = self.scheduler.replicas
+        seated = [
+            (slot, replica, draft)
+            for number, replica in enumerate(replicas)
+            for slot, draft in enumerate(replica.running, number * width // len(replicas))
+        ]
+        slots = decoding.idle_slots(self._model, self._sampling, width)
+        for slot, _, draft in seated:
+            self._seat(slots, slot, draft)
+        burst = self._decode(slots, min_active=busy if self.scheduler.waiting else fewer + 1)
+        for slot, replica, draft in seated:
+            count = burst.counts[slot]
+            if self._extend(draft, burst.tokens[slot, :count], burst.logprobs[slot, :count]):
+                replica.stop(draft)
+        finished, self._finished = self._finished, []
+        return finished
 
     def abort(self) -> list[Result]:
         """Returns every remaining request, with the tokens that it has so far."""
-        for slot, (tokens, _) in list(self._drawn.items()):
-            self._vacate(slot, len(tokens), "abort")
-        return [Result(*group) for group in self._groups.items()]
+        for draft in [*self.scheduler.running, *self.scheduler.waiting]:
+            if draft.has_grown:
+                self._record(draft, len(draft.tokens), "abort")
+        return self._finished + [Result(*group) for group in self._groups.items()]
 
-    def _group_and_index(self, slot: int) -> tuple[list[Response], int]:
-        row, index = divmod(int(self._slots.seat[slot]), self._sampling.group_size)
-        return self._groups[self._request_in[row].id], index
+    def _prefill(self, work: Sequence[Work]) -> None:
+        model, chunk = self._model, decoding.prefill_chunk(self._model)
+        for first in range(0, max(len(fills) for fills, _ in work), chunk):
+            rows = decoding.idle_chunk(model, self._sampling)
+            for number, (fills, _) in enumerate(work):
+                for row, fill in enumerate(fills[first : first + chunk], number * chunk):
+                    rows.active[row], rows.prompt_length[row] = True, fill.prompt_length
+                    rows.start[row] = (len(fill.pages) - 1) * model.paging.page
+                    rows.tokens[row, : len(fill.tokens)] = fill.tokens
+                    rows.table[row, : len(fill.pages)] = fill.pages
+            self._cache = decoding.prefill(model, self._sampling, self._params, self._cache, rows)
 
-    def _options(self, slot: int) -> Options:
-        sampling = self._sampling
-        request = self._request_in[int(self._slots.seat[slot]) // sampling.group_size]
-        return request.options_or(sampling.distribution, sampling.max_new_tokens)
+    def _copy(self, work: Sequence[Work]) -> None:
+        pairs = np.full((self._sampling.slots, 2), decoding.NO_PAGE, np.int32)
+        for share, (_, copies) in zip(np.split(pairs, len(work)), work, strict=True):
+            share[: len(copies)] = np.reshape(copies, (-1, 2))
+        self._cache = decoding.copy(self._model, self._cache, *pairs.T)
 
-    def _vacate(self, slot: int, length: int, reason: Literal["stop", "length", "abort"]) -> None:
-        tokens, logprobs = self._drawn.pop(slot)
-        del tokens[length:], logprobs[length:]
+    def _seat(self, slots: decoding.Slots, slot: int, draft: Draft) -> None:
+        rows, prompt = slots.rows, draft.request.prompt
+        rows.active[slot], rows.tokens[slot] = True, (draft.tokens or prompt)[-1]
+        rows.start[slot], rows.prompt_length[slot] = (
+            len(prompt) - 1 + len(draft.tokens),
+            len(prompt),
+        )
+        rows.table[slot, : len(draft.pages)] = draft.pages
+        distribution, *_, slots.noise[slot] = self._options(draft.request, draft.index)
+        slots.member[slot], slots.limit[slot] = draft.index, draft.limit
+        slots.temperature[slot] = distribution.temperature
+        slots.top_p[slot], slots.top_k[slot] = distribution.top_p, distribution.top_k
+
+    def _decode(self, slots: decoding.Slots, min_active: int) -> decoding.Burst:
+        inputs = self._params, self._key, self._cache, slots, np.int32(min_active)
+        self._cache, burst = decoding.decode(self._model, self._sampling, *inputs)
+        return jax.tree.map(np.asarray, burst)
+
+    def _extend(self, draft: Draft, tokens: np.ndarray, logprobs: np.ndarray) -> bool:
+        """Appends a burst to a response, and returns whether that finished it."""
+        engine, request, checked = self._engine, draft.request, len(draft.tokens)
+        draft.tokens += tokens.tolist()
+        draft.logprobs += logprobs.tolist()
+        strings = [*engine.stop, *self._options(request, draft.index).stop]
+        turn_start = request.responses[draft.index].turn_start
+        if stop := find_stop(engine.tokenizer, strings, draft.tokens, checked, turn_start):
+            self._record(draft, stop, "stop")
+        elif draft.tokens[-1] in self._sampling.eos_ids:
+            self._record(draft, len(draft.tokens), "stop")
+        elif len(draft.tokens) >= draft.limit:
+            self._record(draft, len(draft.tokens), "length")
+        else:
+            return False
+        self._collect(request.id)
+        return True
+
+    def _options(self, request: Request, index: int) -> Options:
+        """The settings of the request's response `index`."""
+        return request.options_or(self._sampling.distribution, self._sampling.max_new_tokens)
+
+    def _record(
+        self, draft: Draft, length: int, reason: Literal["stop", "length", "abort"]
+    ) -> None:
+        tokens, logprobs = draft.tokens[:length], draft.logprobs[:length]
         if not np.isfinite(logprobs).all():
             raise FloatingPointError("the model's logits are not finite, so it cannot be sampled")
-        group, index = self._group_and_index(slot)
-        earlier = group[index].versions
-        versions = [*earlier, *[self._engine.version] * (length - len(earlier))]
+        before = draft.request.responses[draft.index]
+        versions = [*before.versions, *[self._engine.version] * (length - len(before.versions))]
         text = text_of(self._engine.tokenizer, tokens, self._sampling.eos_ids)
-        group[index] = Response(tokens, logprobs, reason, text, versions, group[index].replies)
-        self._slots.active[slot] = False
+        response = Response(tokens, logprobs, reason, text, versions, before.replies)
+        self._groups[draft.request.id][draft.index] = response
+
+    def _collect(self, number: int) -> None:
+        if all(response.is_finished for response in self._groups[number]):
+            self._finished.append(Result(number, self._groups.pop(number)))

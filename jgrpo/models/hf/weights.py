@@ -22,6 +22,7 @@ from jgrpo.models.decoder import Decoder, Params, init_params
 from jgrpo.models.hf.hub import JETON_FIELD
 from jgrpo.models.hf.text_files import write_json, write_text_files
 from jgrpo.models.hf.tokenizer import Tokenizer
+from jgrpo.models.layout import device_bytes
 from jgrpo.system import InputError, log
 from jgrpo.system.userfiles import read_json
 
@@ -140,6 +141,18 @@ def narrow_params(params: Params, dtype: DTypeLike) -> Params:
     tree = {"lm_head": params["embed_tokens"]} | params
     narrow = jax.tree.map(lambda x: x.astype(dtype) if x.ndim == 2 else x, tree)
     return narrow | {"embed_tokens": params["embed_tokens"]}
+
+
+def narrow_shapes(model: Decoder, params: Params) -> Params:
+    narrow = jax.eval_shape(lambda params: narrow_params(params, model.dtype), params)
+    return model.layout.describe_params(narrow)
+
+
+def narrowed_bytes(model: Decoder, params: Params) -> int:
+    """The bytes that `narrow_params` adds on each device."""
+    before = traverse_util.flatten_dict({"lm_head": params["embed_tokens"]} | params)
+    after = traverse_util.flatten_dict(narrow_shapes(model, params))
+    return device_bytes([x for path, x in after.items() if x.dtype != before[path].dtype])
 
 
 @contextlib.contextmanager

@@ -19,9 +19,10 @@ from jgrpo.training.builder import Builder, warn_of_idle_keys
 from jgrpo.training.run import run_to_end
 from jgrpo.training.setup.jeton import JetonSetup, make_setup
 from jgrpo.training.setup.pins import pinned
+from jgrpo.training.setup.residents import with_cache_budgets
 from jgrpo.training.weights.pretrained import Pretrained
 
-_REMEDY = "Try --config.trainer.remat, or a lower jeton.max_seq_len or rollout.slots."
+_REMEDY = "Try --config.trainer.remat, or a lower jeton.max_seq_len or rollout.cache_gib."
 
 
 def train(config: Config, workdir: Path) -> None:
@@ -36,7 +37,7 @@ def train(config: Config, workdir: Path) -> None:
             if operator.attrgetter(path)(config) == KEYS[path].default != value:
                 log.info("%s is %r, as the model was trained", path, value)
                 config = replace_keys(config, {path: value})
-    setup = hosts.together(lambda: make_setup(config, jax.devices()))
+    setup = with_cache_budgets(config, hosts.together(lambda: make_setup(config, jax.devices())))
     warn_of_idle_keys(config, setup.held_out)
     run_to_end(config, setup, workdir, JetonBuilder, _REMEDY)
 

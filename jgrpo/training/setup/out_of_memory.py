@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import psutil
 
 from jgrpo.config.schema import Config
-from jgrpo.engines.native import decoding
+from jgrpo.engines.native import cache
 from jgrpo.models.devices import possible_shapes
 from jgrpo.models.layout import device_bytes
 from jgrpo.system import InputError
 from jgrpo.training.setup.grpo import GrpoSetup, RunSetup
+from jgrpo.training.setup.residents import samplings_of
 
 _SHORTER = "a lower --config.rollout.max_new_tokens or --config.data.max_prompt_tokens"
 
@@ -43,9 +44,11 @@ def _for_update(config: Config, setup: GrpoSetup) -> Iterator[str]:
 
 
 def _for_sampling(config: Config, setup: GrpoSetup) -> Iterator[str]:
-    slots = max(sampling.slots for sampling in (setup.sampling, setup.eval_sampling) if sampling)
-    if slots > setup.sampling.replicas:
-        yield f"a lower --config.rollout.slots than {slots}, for a smaller cache"
+    samplings = samplings_of(config, setup).values()
+    size = max(device_bytes(cache.shapes(setup.model, sampling)) for sampling in samplings)
+    yield f"a lower --config.rollout.cache_gib than {size / 2**30:.3g}, the KV cache's size"
+    if (slots := max(sampling.slots for sampling in samplings)) > setup.model.layout.replicas:
+        yield f"a lower --config.rollout.slots than {slots}"
     yield _SHORTER
     if config.eval.max_new_tokens:
         yield "a lower --config.eval.max_new_tokens"
@@ -84,11 +87,9 @@ def check_capacity(config: Config, setup: RunSetup, remedy: str) -> None:
     needs = {
         f"a micro-batch of {tokens:,} tokens": tokens * per_token // layout.mesh.shape["tensor"]
     }
-    if isinstance(setup, GrpoSetup) and config.rollout.engine == "native":
-        for sampling in filter(None, (setup.sampling, setup.eval_sampling)):
-            cache = decoding.cache_shapes(decoding.sampling_model(setup.model), sampling)
-            name = f"a KV cache of {sampling.slots:,} x {sampling.max_new_tokens:,} tokens"
-            needs[name] = device_bytes(cache)
+    for sampling in samplings_of(config, setup).values():
+        name = f"a KV cache for responses of {sampling.max_new_tokens:,} tokens"
+        needs[name] = device_bytes(cache.shapes(setup.model, sampling))
     memory = psutil.virtual_memory().total
     for name, size in needs.items():
         if size > memory:
