@@ -45,7 +45,7 @@ def widths(monkeypatch):
     from jgrpo.engines.native import decoding
 
     def decode(*arguments, real=decoding.decode):
-        if (active := arguments[7].active).any():
+        if (active := arguments[5].rows.active).any():
             seen.append(len(active))
         return real(*arguments)
 

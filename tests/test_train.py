@@ -308,8 +308,14 @@ def test_sampling_that_cannot_fit_is_refused(train, files, tmp_path, monkeypatch
         train(tmp_path, *settings, "eval.samples=10000")
     model = tiny.write_config(tmp_path / "model", max_position_embeddings=2**20)
     settings += f"model.name={model}", "eval.max_new_tokens=1000000", "rollout.slots=6000"
-    with pytest.raises(InputError, match="KV cache of 6,000 x 1,000,000 tokens needs over 1,430"):
-        train(tmp_path, *settings, "eval.samples=100")
+    with pytest.raises(
+        InputError, match="KV cache for responses of 1,000,000 tokens needs over 999"
+    ):
+        train(tmp_path, *settings, "eval.samples=100", "rollout.cache_gib=999")
+    with pytest.raises(
+        InputError, match=r"cache_gib \(0.1\) cannot hold .* set it to 0.239 or more"
+    ):
+        train(tmp_path, *settings, "eval.samples=100", "rollout.cache_gib=0.1")
 
 
 @pytest.mark.parametrize("setting", ["rollout.group_size=1000000", "trainer.pack_length=100000000"])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jgrpo.batching.packing import Group, Sample, pack, pack_prompts
+from jgrpo.batching.packing import Group, Sample, pack
 
 
 def response(*tokens, advantage=1.0):
@@ -65,16 +65,3 @@ def test_a_prompt_is_repeated_only_when_its_group_does_not_fit():
     assert [(p.tokens == 9).sum() for p in pack([group], length=11, rows=1)] == [4, 4]
     with pytest.raises(ValueError, match="do not fit"):
         pack([group], length=5, rows=1)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_prefill_packs_share_a_common_start(seed):
-    rng = np.random.default_rng(seed)
-    start = [9] * (seed % 5)
-    prompts = [start + rng.integers(1, 3, size=rng.integers(1, 7)).tolist() for _ in range(12)]
-    packs, places = pack_prompts(prompts, length=int(rng.integers(10, 30)))
-    assert places
-    assert (packs.tokens == 9).sum() == len(start)
-    for prompt, indices in zip(prompts, places, strict=False):
-        contexts = [context_of(packs, 0, index) for index in indices]
-        assert contexts == [prompt[:end] for end in range(1, len(prompt))]

@@ -38,7 +38,7 @@ def test_the_plan_counts_each_array_and_program(flags, tmp_path):
         "gradient": weights,
     }
     assert sampling.arrays["bfloat16 weights"] == MATRICES
-    assert sampling.arrays["KV cache"] == (4 * 16 + 32 * 8) * 2 * 2 * 16 * 4 // 2
+    assert sampling.arrays["KV cache"] == (4 * 2 + 16 * 2) * 8 * 2 * 2 * 16 * 2
     programs = [*update.programs, *sampling.programs]
     names = ["gradient", "optimizer", "old policy", "reference", "prefill", "decode"]
     assert [program.name for program in programs] == names
@@ -56,7 +56,7 @@ def test_it_says_what_to_change_and_needs_no_weights(
     monkeypatch.setattr(memory_plan, "local_hardware", lambda: hardware)
     assert memory_plan.show_memory_plan(config, None) == fits
     assert "evaluation, in GiB on each device" in caplog.text
-    for text in ("DOES NOT FIT", "trainer.remat", "microbatch_size than 5", "rollout.slots"):
+    for text in ("DOES NOT FIT", "trainer.remat", "microbatch_size than 5", "rollout.cache_gib"):
         assert (text in caplog.text) != fits
 
 

@@ -4,18 +4,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 from jgrpo.batching.packing import Group, Sample, pack
 from jgrpo.data import load_problems
-from jgrpo.engines.native import decoding
+from jgrpo.engines.native import cache, decoding, scheduler
 from jgrpo.engines.native.engine import NativeEngine
 from jgrpo.engines.protocol import Request, Response
 from jgrpo.engines.sampling import Sampling, Span
 from jgrpo.learner.gradient import PolicyModel, score
 from jgrpo.models.hf.hub import model_folder
 from jgrpo.models.hf.tokenizer import Tokenizer
+from jgrpo.models.layout import device_bytes
+from jgrpo.ops.attention import Paging
 from jgrpo.ops.sampling import Distribution
-from jgrpo.system import runtime
+from jgrpo.system import InputError, runtime
 from tests import tiny
 
 EOS = (tiny.PAD_AND_EOS, tiny.END_OF_TURN)
@@ -164,20 +167,83 @@ def test_slots_are_refilled_and_each_prompt_is_prefilled_once(generate, monkeypa
 
     def counting_decode(*arguments):
         result = decode(*arguments)
-        steps.append(int((result[1].generated - arguments[-2].generated).max()))
+        steps.append(int(result[1].counts.max()))
         return result
 
     def counting_prefill(*arguments):
-        prefilled.append(int((arguments[-1] >= 0).sum()))
+        prefilled.append(int(arguments[-1].active.sum()))
         return prefill(*arguments)
 
     monkeypatch.setattr(decoding, "decode", counting_decode)
     monkeypatch.setattr(decoding, "prefill", counting_prefill)
-    requests = [Request(i, REQUESTS[2].prompt, []) for i in range(30)]
+    requests = [Request(i, [4 + i // 6, 4 + i % 6, 5, 6], []) for i in range(30)]
     lengths = np.array([len(r.tokens) for group in generate(requests) for r in group])
     in_lockstep = lengths.reshape(-1, SAMPLING.slots).max(axis=1).sum()
     assert sum(steps) <= lengths.sum() / SAMPLING.slots + 40 < 0.7 * in_lockstep
-    assert sum(prefilled) == 30 * 3
+    assert sum(prefilled) == 30
+
+
+def with_pages(model, count):
+    """Returns the change to `SAMPLING` that gives it a cache of this many pages."""
+    whole = device_bytes(cache.shapes(model, SAMPLING))
+    return {"cache_bytes": whole // cache.page_count(model, SAMPLING) * count}
+
+
+@pytest.fixture
+def tight(tiny_model, monkeypatch):
+    """A cache for little more than two responses, which start without room to grow."""
+    monkeypatch.setattr(scheduler, "_HEADROOM", 1)
+    return with_pages(tiny_model[0], 16)
+
+
+def test_the_tokens_do_not_depend_on_the_budget(generate, tiny_model, tight, caplog):
+    expected = tokens_of(generate())
+    assert "the KV cache is full" not in caplog.text
+    groups = generate(**tight)
+    assert caplog.text.count("the KV cache is full (128 tokens in") == 1
+    assert tokens_of(groups) == expected
+    assert mismatch(*tiny_model, Distribution(), REQUESTS, groups).max() < 1e-4
+
+
+def test_a_prompt_is_prefilled_in_chunks(generate, tiny_model):
+    model = tiny_model[0].clone(paging=Paging(page=2, tile=3, chunk=2, prefill=3))
+    groups = generate(model=(model, tiny_model[1]))
+    assert tokens_of(groups) == tokens_of(generate())
+    assert mismatch(*tiny_model, Distribution(), REQUESTS, groups).max() < 1e-4
+
+
+def test_the_budget_is_the_free_memory_or_the_setting(tiny_model):
+    model, params = tiny_model
+    long = dataclasses.replace(SAMPLING, max_new_tokens=4000, slots=64)
+
+    def size(sampling, gibibytes=None, others=0):
+        budgeted = cache.with_budget(model, sampling, gibibytes, params, others, capacity=2**24)
+        return device_bytes(cache.shapes(model, budgeted))
+
+    assert size(long) == pytest.approx(2**23, rel=0.02)
+    assert size(long, others=2**23) == pytest.approx(2**22, rel=0.02)
+    assert size(long, 2**-9) == 2**21
+    assert size(SAMPLING, 1) == size(SAMPLING) < 2**18  # Its slots could not fill more.
+    assert size(long, others=2**24) == 503 * 8 * 2 * 2 * 16 * 4
+    with pytest.raises(InputError, match=r"response of 4,000; set it to 0\.001 or more"):
+        size(long, 0.0001)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_no_program_copies_the_cache(tiny_model, dtype):
+    model, params = decoding.sampling_model(tiny_model[0].clone(dtype=dtype)), tiny_model[1]
+    sampling = dataclasses.replace(SAMPLING, max_prompts=1024, max_prompt_tokens=4096, slots=32)
+    pools, pages = cache.shapes(model, sampling), np.zeros(32, np.int32)
+    assert pools[0][0].dtype.itemsize == jnp.dtype(dtype).itemsize
+    slots, rows = decoding.idle_slots(model, sampling, 32), decoding.idle_chunk(model, sampling)
+    for program in (
+        decoding.decode.lower(model, sampling, params, jax.random.key(0), pools, slots, 1),
+        decoding.prefill.lower(model, sampling, params, pools, rows),
+        decoding.copy.lower(model, pools, pages, pages),
+    ):
+        sizes = program.compile().memory_analysis()
+        assert sizes.alias_size_in_bytes == device_bytes(pools)
+        assert sizes.temp_size_in_bytes < device_bytes(pools[0][0]) / 2
 
 
 @pytest.mark.slow
@@ -216,10 +282,14 @@ def with_pauses(engine, sampler, weights, *, finish):
     return [groups[request.id] for request in REQUESTS]
 
 
+@pytest.mark.parametrize("is_tight", [False, True])
 @pytest.mark.parametrize("finish", [False, True])
-def test_a_paused_response_goes_on_where_it_stopped(start, generate, tiny_model, finish):
+def test_a_paused_response_goes_on_where_it_stopped(
+    start, generate, tiny_model, tight, finish, is_tight
+):
     stop = ("1 ", "a=")
-    groups = with_pauses(*start(stop=stop), lambda _: tiny_model[1], finish=finish)
+    started = start(stop=stop, **tight if is_tight else {})
+    groups = with_pauses(*started, lambda _: tiny_model[1], finish=finish)
     assert tokens_of(groups) == tokens_of(generate(stop=stop))
     assert mismatch(*tiny_model, Distribution(), REQUESTS, groups).max() < 1e-4
     most = max(len(set(response.versions)) for group in groups for response in group)
@@ -247,16 +317,34 @@ def test_bad_weights_and_prompts_are_errors(generate, tiny_model):
         generate([Request(0, [5] * 17, [])])
 
 
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+@pytest.mark.parametrize(("kernel", "platform"), [("tpu", "tpu"), ("cudnn", "cuda")])
 @pytest.mark.parametrize("changes", [{}, {"takes_options": True, "span": Span(3, True)}])
-def test_decoding_lowers_for_accelerators(tiny_model, platform, changes):
-    model, params = tiny_model
-    model = decoding.sampling_model(model.clone(dtype=jnp.bfloat16, attention_dtype=jnp.bfloat16))
+@pytest.mark.parametrize("mesh", ["1x1x1", "2x1x2"])
+def test_sampling_lowers_for_accelerators(tiny_folder, kernel, platform, changes, mesh):
+    model, params = tiny.load(tiny_folder, mesh)
+    model = model.clone(dtype=jnp.bfloat16, attention_dtype=jnp.bfloat16)
+    model = decoding.sampling_model(model.clone(paging=tiny.paging_for(kernel)))
     sampling = dataclasses.replace(SAMPLING, **changes)
-    prompts, responses = decoding.cache_shapes(model, sampling)
-    lengths, slots = np.zeros(sampling.prompt_rows, np.int32), decoding.idle_slots(sampling.slots)
-    inputs = params, jax.random.key(0), prompts, lengths, responses, slots, 1
-    text = tiny.export_for(platform, decoding.decode, model, sampling, *inputs)
-    assert "bf16" in text
+    pools, rows = cache.shapes(model, sampling), decoding.idle_chunk(model, sampling)
+    inputs = jax.random.key(0), pools, decoding.idle_slots(model, sampling, sampling.slots), 1
+    with tiny.pretend_to_have_cudnn():
+        text = tiny.export_for(platform, decoding.decode, model, sampling, params, *inputs)
+        prefill = tiny.export_for(platform, decoding.prefill, model, sampling, params, pools, rows)
+    assert "bf16" in text and "ui16" not in text
+    assert ("tpu_custom_call" in text or "__cudnn" in text) == (not changes)
+    assert ("tpu_custom_call" in prefill) == (kernel == "tpu" and not changes)
     # The barriers are a workaround for the CPU, and must not reach other platforms.
     assert "optimization_barrier" not in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kernel", "dtype"), [("tpu", jnp.float32), ("cudnn", jnp.bfloat16)])
+def test_sampling_with_an_emulated_kernel(generate, tiny_model, monkeypatch, caplog, kernel, dtype):
+    monkeypatch.setattr(tiny.cudnn, "paged_attention", tiny.cudnn_stand_in)
+    paging = Paging(kernel, tile=2, prefill=2, as_bits=False)
+    model, requests = (tiny_model[0].clone(dtype=dtype, paging=paging), tiny_model[1]), REQUESTS[:2]
+    with pltpu.force_tpu_interpret_mode():
+        groups = generate(requests, model, slots=3, group_size=2, max_new_tokens=6)
+    assert "sampling attention: " in caplog.text and "falls back" not in caplog.text
+    gaps = mismatch(*model, Distribution(), requests, groups)
+    assert gaps.max() < (1e-4 if dtype == jnp.float32 else 0.05)

@@ -12,7 +12,7 @@ from jgrpo.jeton import attention_mask
 from jgrpo.jeton.masks import visible_until
 from jgrpo.models import decoder
 from jgrpo.models.hf.tokenizer import Tokenizer
-from jgrpo.ops.attention import cache, pack_attention
+from jgrpo.ops.attention import pack_attention
 from jgrpo.ops.sampling import Distribution
 from jgrpo.system import InputError
 from tests import tiny
@@ -83,10 +83,11 @@ def test_the_prompt_reaches_the_answer_only_through_the_span(tiny_model, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_cached_generation_equals_the_teacher_forced_pass(tiny_folder, tiny_model, mode):
+@pytest.mark.parametrize("pauses", [False, True])
+def test_cached_generation_equals_the_teacher_forced_pass(tiny_folder, tiny_model, mode, pauses):
     rng, span = np.random.default_rng(1), 5
-    # These lengths put the span within one block of the KV cache, and across two.
-    lengths = 5, 6, 17, cache.BLOCK + 2, cache.BLOCK + 30
+    # These lengths put the span within one tile of the KV cache, and across two.
+    lengths = 5, 6, 17, 130, 158
     prompts = [rng.integers(4, len(tiny.VOCABULARY), length).tolist() for length in lengths]
     sampling = Sampling(
         distribution=Distribution(),
@@ -104,7 +105,11 @@ def test_cached_generation_equals_the_teacher_forced_pass(tiny_folder, tiny_mode
     for number, prompt in enumerate(prompts):
         sampler.submit(Request(number, prompt, [Response()] * 3))
     while len(results) < len(prompts):
-        results += sampler.step()
+        for result in sampler.step() + (sampler.pause(finish=False) if pauses else []):
+            if all(response.is_finished for response in result.responses):
+                results.append(result)
+            else:
+                sampler.submit(Request(result.id, prompts[result.id], result.responses))
 
     assert sum(len(response.tokens) for result in results for response in result.responses) > 100
     for number, responses, _ in results:

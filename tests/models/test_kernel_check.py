@@ -1,4 +1,5 @@
 import logging
+import re
 from types import SimpleNamespace
 
 import jax
@@ -8,6 +9,7 @@ import pytest
 from jgrpo.models import kernel_check
 from jgrpo.ops.attention import Kernel, fused
 from jgrpo.system import runtime
+from tests import tiny
 
 
 @pytest.mark.parametrize(
@@ -26,6 +28,9 @@ def test_what_a_device_gets(platform, capability, kernel, dtype):
     assert runtime.attention_kernel("auto", jnp.float32, device).name != "gpu"
     assert runtime.attention_kernel("xla", jnp.bfloat16, device).name == "xla"
     assert runtime.compute_dtype("auto", device) == dtype
+    assert runtime.paging("auto", jnp.bfloat16, device).kernel == kernel.replace("gpu", "cudnn")
+    assert runtime.paging("auto", jnp.float32, device).kernel != "cudnn"
+    assert runtime.paging("xla", jnp.bfloat16, device).kernel == "xla"
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
@@ -51,6 +56,34 @@ def test_a_kernel_with_a_wrong_gradient_gives_way(tiny_model, caplog, monkeypatc
     model = tiny_model[0].clone(kernel=Kernel("gpu", interpret=True))
     assert kernel_check.with_checked_kernel(model, length).kernel == Kernel("xla")
     assert "it differs from XLA's path" in caplog.text
+
+
+@pytest.mark.parametrize("kernel", ["tpu", "cudnn"])
+def test_a_paged_kernel_that_does_not_run_gives_way(tiny_model, caplog, kernel):
+    model = tiny_model[0].clone(dtype=jnp.bfloat16, paging=tiny.paging_for(kernel))
+    assert kernel_check.with_checked_paging(model).paging == tiny.paging_for("xla")
+    assert re.search("sampling attention falls back to XLA from .*: it does not run", caplog.text)
+
+
+def test_a_paged_kernel_with_a_wrong_logsumexp_gives_way(tiny_model, caplog, monkeypatch):
+    def in_bits(*arguments, **settings):
+        mixed, log_mass = tiny.cudnn_stand_in(*arguments, **settings)
+        return mixed, log_mass / jnp.log(2)
+
+    monkeypatch.setattr(tiny.cudnn, "paged_attention", in_bits)
+    model = tiny_model[0].clone(
+        dtype=jnp.bfloat16, paging=tiny.paging_for("cudnn")._replace(chunk=8)
+    )
+    assert kernel_check.with_checked_paging(model).paging.kernel == "xla"
+    assert "it differs from XLA's path" in caplog.text
+
+
+@pytest.mark.gpu
+def test_the_paged_kernel_on_its_hardware(tiny_model):
+    paging = runtime.paging("auto", dtype := jnp.bfloat16, jax.devices()[0])
+    assert paging.kernel != "xla", "this needs a TPU, or an NVIDIA GPU from Ampere on"
+    agrees, details = kernel_check.try_paging(tiny_model[0].clone(paging=paging, dtype=dtype))
+    assert agrees, details
 
 
 @pytest.mark.gpu

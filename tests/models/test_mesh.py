@@ -12,7 +12,7 @@ from jgrpo.batching.feed import PackFeed
 from jgrpo.batching.packing import Group, Sample
 from jgrpo.config.sections.model import MeshConfig
 from jgrpo.config.sections.update import OptimizerConfig
-from jgrpo.engines.native import decoding
+from jgrpo.engines.native import cache, decoding
 from jgrpo.engines.native.engine import NativeEngine
 from jgrpo.engines.protocol import Request, Response
 from jgrpo.engines.sampling import Sampling
@@ -39,7 +39,6 @@ SAMPLING = Sampling(
     slots=16,
     max_prompts=7,
     max_prompt_tokens=16,
-    replicas=8,
 )
 
 
@@ -106,7 +105,6 @@ def test_a_mesh_gives_one_devices_loss_and_gradient(tiny_folder, mesh, kernel):
 @pytest.mark.parametrize("mesh", ["8x1x1", "1x8x1", "2x2x2"])
 def test_a_mesh_gives_one_devices_samples(tiny_folder, mesh, capfd):
     expected = samples(tiny_folder, "1x1x1")
-    # Some response must reach a second block of the KV cache.
     assert max(len(response.tokens) for response in expected) > 128
     for ours, theirs in zip(samples(tiny_folder, mesh), expected, strict=True):
         assert ours.tokens == theirs.tokens
@@ -127,16 +125,16 @@ def test_each_device_holds_its_part_and_an_update_reuses_it(tiny_folder, tiny_mo
     for tree in (gradient, state.params, state.moments.mu, state.moments.nu):
         assert bytes_on_a_device(tree) == expected
     assert all(x.is_deleted() for x in jax.tree.leaves(before))
-    caches = zeros(decoding.cache_shapes(model, SAMPLING))
+    caches = zeros(cache.shapes(model, SAMPLING))
     assert 8 * bytes_on_a_device(caches) == sum(x.nbytes for x in jax.tree.leaves(caches))
 
 
 def test_decoding_gathers_neither_a_weight_nor_a_cache(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
     model, params = tiny.load(tiny.write_model(tmp_path, **sizes), "2x2x2")
-    model, slots = decoding.sampling_model(model), decoding.idle_slots(SAMPLING.slots)
-    prompts, responses = decoding.cache_shapes(model, SAMPLING)
-    inputs = jax.random.key(0), prompts, np.zeros(8, np.int32), responses, slots, 1
+    model = decoding.sampling_model(model)
+    slots = decoding.idle_slots(model, SAMPLING, SAMPLING.slots)
+    inputs = jax.random.key(0), cache.shapes(model, SAMPLING), slots, 1
     text = decoding.decode.lower(model, SAMPLING, params, *inputs).compile().as_text()
     shapes = re.findall(r"\[([\d,]+)\]\S* all-gather\(", text)
     smallest_weight = 128 * 256 // 2  # The size of k_proj on each of the two tensor ranks.

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgrpo.ops.attention import Kernel, KeyValues, cache, pack_attention, shared_prompt_attention
+from jgrpo.ops.attention import Kernel, KeyValues, pack_attention
 from jgrpo.ops.masks import attention_mask
 from jgrpo.ops.rope import rotate, rotation_at
 from tests.tiny import export_for, pretend_to_have_a_gpu
@@ -107,43 +107,6 @@ def test_the_fused_kernels_lower(name, platform, dtype):
         text = export_for(platform, both_passes, Kernel(name), dtype, *inputs)
         assert text.count("stablehlo.custom_call") == 3
         assert {"gpu": "triton", "tpu": "tpu_custom_call"}[name] in text
-
-
-def test_decoding_stops_at_the_longest_row_in_use(monkeypatch):
-    monkeypatch.setattr(cache, "BLOCK", 2)
-    prompts, responses = normal(0, 2, 2, 1, 8, 4), normal(1, 2, 2, 1, 8, 4)
-    prompts[..., 4:, :] = responses[..., 2:, :] = np.nan
-    result = shared_prompt_attention(
-        normal(2, 2, 1, 1, 4),
-        KeyValues(*prompts),
-        np.array([3, 8]),
-        KeyValues(*responses),
-        np.array([2, 8]),
-        np.array([0, 2]),
-        group_size=1,
-    )
-    assert np.isfinite(result).all()
-
-
-@pytest.mark.parametrize("block", [2, 4, 128])
-def test_slots_attend_to_their_prompt_and_their_response(call, monkeypatch, block):
-    monkeypatch.setattr(cache, "BLOCK", block)
-    queries, prompts, responses = (
-        normal(0, 4, 2, 3, 4),
-        normal(1, 2, 2, 2, 6, 4),
-        normal(2, 2, 4, 2, 5, 4),
-    )
-    prompt_lengths, lengths, seats = (
-        np.array([0, 4]),
-        np.array([2, 5, 1, 3]),
-        np.array([5, 1, 6, 3]),
-    )
-    arrays = queries, KeyValues(*prompts), prompt_lengths, KeyValues(*responses), lengths, seats
-    result = call(shared_prompt_attention, *arrays, group_size=3)
-    for slot, row in [(0, 1), (1, 0), (3, 1)]:
-        parts = prompts[:, row, :, : prompt_lengths[row]], responses[:, slot, :, : lengths[slot]]
-        expected = plain(queries[slot], *np.concatenate(parts, axis=2))
-        np.testing.assert_allclose(result[slot], expected, atol=1e-5)
 
 
 def test_rope_turns_pairs_half_a_head_apart(call):

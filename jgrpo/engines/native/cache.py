@@ -6,7 +6,7 @@ Each replica has pages of its own, which only its slots use, so no page crosses 
 import dataclasses
 import functools
 import math
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 from jax.experimental.buffer_callback import buffer_callback
@@ -93,12 +93,13 @@ def page_count(model: Decoder, sampling: Sampling) -> int:
 
 
 def shapes(model: Decoder, sampling: Sampling) -> Cache:
-    layout, pool = model.layout, []
+    layout = model.layout
+    pool: list[Any] = []
     for local in _local_pool(model, page_count(model, sampling)):
         pages, page, heads, size = local.shape
         shape = pages * layout.replicas, page, heads * layout.mesh.shape["tensor"], size
         pool.append(jax.ShapeDtypeStruct(shape, local.dtype, sharding=layout.sharding(*AXES)))
-    return [tuple(pool)] * model.architecture.layers  # type: ignore[list-item]
+    return [tuple(pool)] * model.architecture.layers
 
 
 def describe(model: Decoder, sampling: Sampling) -> str:

@@ -24,7 +24,7 @@ from jgrpo.ops.sampling import Distributions, sample, sample_each
 # The most tokens that one call decodes. The host looks for stop strings between calls.
 BURST = 16
 NO_PAGE = 2**30  # A write to this page is skipped.
-_BUNDLE = 8  # At most this many responses read their prompt's pages together.
+_BUNDLES = range(3, 9)  # Smaller ones would not repay compiling a second loop for each layer.
 
 
 class Rows(NamedTuple, Generic[Arrays]):
@@ -99,6 +99,13 @@ def _lookup(rows: Rows, positions: Int[Array, "B Q"], sampling: Sampling, page: 
     return Lookup(rows.table, since, until * rows.active[:, None], shared)
 
 
+def _bundle(sampling: Sampling, rows: Rows) -> int:
+    """How many responses read their prompt's pages together. Fewer slots hold less of a group."""
+    count, length = rows.tokens.shape
+    together = min(sampling.group_size * count // sampling.slots, _BUNDLES[-1])
+    return together if length == 1 and together in _BUNDLES else 1
+
+
 def _on_each_device(model: Decoder, function: Callable, inputs: tuple, outputs: Any) -> Callable:
     """Makes `function` run on a device's own shards. Arrays are described by their logical axes."""
     if model.layout.mesh.size == 1:
@@ -121,7 +128,7 @@ def _feed(
     positions = rows.start[:, None] + jnp.arange(rows.tokens.shape[1])
     pages = rows.table[jnp.arange(len(rows.table)), rows.start // page]
     places = jnp.where(rows.active, pages, NO_PAGE), rows.start % page
-    bundle = min(sampling.group_size, _BUNDLE)
+    bundle = _bundle(sampling, rows)
 
     def locally(
         queries: Array, new: KeyValues, pool: Pool, places: tuple[Array, Array], lookup: Lookup

@@ -146,10 +146,12 @@ class _Batch:
         slots = decoding.idle_slots(self._model, self._sampling, width)
         for slot, _, draft in seated:
             self._seat(slots, slot, draft)
-        burst = self._decode(slots, min_active=busy if self.scheduler.waiting else fewer + 1)
+        tokens, logprobs, counts = self._decode(
+            slots, busy if self.scheduler.waiting else fewer + 1
+        )
         for slot, replica, draft in seated:
-            count = burst.counts[slot]
-            if self._extend(draft, burst.tokens[slot, :count], burst.logprobs[slot, :count]):
+            count = counts[slot]
+            if self._extend(draft, tokens[slot, :count].tolist(), logprobs[slot, :count].tolist()):
                 replica.stop(draft)
         finished, self._finished = self._finished, []
         return finished
@@ -197,11 +199,11 @@ class _Batch:
         self._cache, burst = decoding.decode(self._model, self._sampling, *inputs)
         return jax.tree.map(np.asarray, burst)
 
-    def _extend(self, draft: Draft, tokens: np.ndarray, logprobs: np.ndarray) -> bool:
+    def _extend(self, draft: Draft, tokens: list[int], logprobs: list[float]) -> bool:
         """Appends a burst to a response, and returns whether that finished it."""
         engine, request, checked = self._engine, draft.request, len(draft.tokens)
-        draft.tokens += tokens.tolist()
-        draft.logprobs += logprobs.tolist()
+        draft.tokens += tokens
+        draft.logprobs += logprobs
         strings = [*engine.stop, *self._options(request, draft.index).stop]
         turn_start = request.responses[draft.index].turn_start
         if stop := find_stop(engine.tokenizer, strings, draft.tokens, checked, turn_start):

@@ -5,6 +5,7 @@ works through that list a chunk at a time, so no row is padded to the length of 
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -12,17 +13,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jgrpo.ops.attention import paged_kernels
-from jgrpo.ops.attention.pages import Lookup, Paging, Pool, read_pages
+from jgrpo.ops.attention.pages import IN_BOUNDS, Lookup, Paging, Pool, read_pages
 from jgrpo.ops.attention.tiles import Partial, absorb, no_keys, normalise
 
 
 class _Readers(NamedTuple):
-    """`B` rows of a page table, each read by `M` queries, which see tokens `since` to `until`."""
+    """Lists of pages, each read by the queries of `M` rows, which see tokens `since` to `until`."""
 
-    table: Int[Array, "B W"]
-    members: Int[Array, "B M"]  # Indices of queries.
-    since: Int[Array, "B M"]
-    until: Int[Array, "B M"]
+    table: Int[Array, "*lists W"]
+    members: Int[Array, "*lists M"]
+    since: Int[Array, "*lists M Q"]
+    until: Int[Array, "*lists M Q"]
 
 
 def paged_attention(
@@ -35,25 +36,23 @@ def paged_attention(
 ) -> Float[Array, "B K R Q D"]:
     """Attends each row's queries to the cached tokens that `lookup` gives them.
 
-    The fused kernels take only causal masks, with `since` 0. If `Q` is 1, XLA's path reads shared
-    pages once for up to `bundle` neighbouring rows.
+    The fused kernels take only causal masks, with `since` 0. XLA's path reads shared pages once
+    for up to `bundle` neighbouring rows.
     """
-    rows, heads, group, length, size = queries.shape
+    rows, _, _, length, size = queries.shape
     queries *= size**-0.5
     if paging.kernel == "tpu":
         return paged_kernels.on_tpu(queries, pool, lookup, paging)
     if length > 1:  # A prefill has a mask within a tile, which cuDNN is not given.
         paging = paging._replace(kernel="xla")
 
-    flat = queries.transpose(0, 3, 1, 2, 4).reshape(-1, heads, group, size)
-    sweep, part = functools.partial(_sweep, paging, pool, flat), no_keys(flat.shape)
+    sweep, part = functools.partial(_sweep, paging, pool, queries), no_keys(queries.shape)
     table, since, until, shared = lookup
-    if paging.kernel == "xla" and length == 1 and bundle > 1:
+    if paging.kernel == "xla" and bundle > 1:
         part = sweep(_bundles(lookup, bundle, paging.page), part)
         since = jnp.maximum(since, shared[:, None] * paging.page)
-    members = jnp.arange(len(flat)).reshape(rows, length)
-    mixed, _ = normalise(sweep(_Readers(table, members, since, until), part))
-    return mixed.reshape(rows, length, heads, group, size).transpose(0, 2, 3, 1, 4)
+    alone = _Readers(table, jnp.arange(rows)[:, None], since[:, None], until[:, None])
+    return normalise(sweep(alone, part))[0]
 
 
 def _bundles(lookup: Lookup, size: int, page: int) -> _Readers:
@@ -66,63 +65,83 @@ def _bundles(lookup: Lookup, size: int, page: int) -> _Readers:
     leader = index - (index - run_start) % size
     members = jnp.minimum(index[:, None] + jnp.arange(size), len(table) - 1)
     belongs = (leader[members] == index[:, None]) & (members == index[:, None] + jnp.arange(size))
-    ends = jnp.minimum(until[:, 0], shared * page)
-    return _Readers(table, members, since[members, 0], ends[members] * belongs)
+    ends = jnp.minimum(until, shared[:, None] * page)
+    return _Readers(table, members, since[members], ends[members] * belongs[..., None])
+
+
+def _list_tiles(readers: _Readers, paging: Paging, chunk: int) -> tuple[_Readers, Int[Array, ""]]:
+    """Cuts each row into tiles, whose tokens count from 0. Returns chunks of them, and how many.
+
+    The list is the same for every layer, so XLA computes it once.
+    """
+    table, members, since, until = readers
+    page, tile = paging.page, paging.tile
+    end = jnp.where(since < until, until, 0).max(axis=(1, 2))
+    first_page = jnp.where(since < until, since, end[:, None, None]).min(axis=(1, 2)) // page
+    counts = -((first_page * page - end) // (tile * page))
+    totals = jnp.cumsum(counts)
+
+    most = len(table) * math.ceil(table.shape[1] / tile)
+    numbers = jnp.arange(math.ceil(most / chunk) * chunk).reshape(-1, chunk)
+    # Numbers past the list's end fall to the last row, beyond the tokens that it sees.
+    row = jnp.searchsorted(totals, numbers, "right", method="scan_unrolled").clip(
+        max=len(table) - 1
+    )
+    start = first_page[row] + (numbers - (totals - counts)[row]) * tile
+    pages = table.at[row[..., None], start[..., None] + jnp.arange(tile)].get(mode="clip")
+    offset = start[..., None, None] * page
+    tiles = _Readers(pages, members[row], since[row] - offset, until[row] - offset)
+    return tiles, -(-totals[-1] // chunk)
 
 
 def _sweep(
     paging: Paging,
     pool: Pool,
-    queries: Float[Array, "T K R D"],
+    queries: Float[Array, "B K R Q D"],
     readers: _Readers,
     part: Partial,
 ) -> Partial:
     """Extends each query's `part` by the keys that it sees as one of the `readers`."""
-    table, members, since, until = readers
-    page, tile = paging.page, paging.tile
     chunk, attend = paging.chunk, _attend_tiles
     if paging.kernel == "cudnn":  # It wants as many entries in its table as the pool has pages.
-        chunk, attend = len(pool[0]) // tile, paged_kernels.tiles_with_cudnn
-
-    end = jnp.where(since < until, until, 0).max(axis=1)
-    first_page = jnp.where(since < until, since, end[:, None]).min(axis=1) // page
-    counts = -((first_page * page - end) // (tile * page))
-    totals = jnp.cumsum(counts)
+        chunk, attend = len(pool[0]) // paging.tile, paged_kernels.tiles_with_cudnn
+    tiles, count = _list_tiles(readers, paging, chunk)
 
     def step(n: Array, part: Partial) -> Partial:
-        # Numbers past the list's end fall to the last row, beyond the tokens that it sees.
-        numbers = n * chunk + jnp.arange(chunk)
-        row = (totals[:-1] <= numbers[:, None]).sum(axis=1)
-        start = (first_page[row] + (numbers - (totals - counts)[row]) * tile)[:, None]
-        pages = table.at[row[:, None], start + jnp.arange(tile)].get(mode="clip")
-        seen = since[row] - start * page, until[row] - start * page
-        return _merge(part, attend(queries[members[row]], pool, pages, *seen), members[row])
+        pages, members, since, until = (x.at[n].get(**IN_BOUNDS) for x in tiles)
+        new = attend(queries.at[members].get(**IN_BOUNDS), pool, pages, since, until)
+        return _merge(part, new, members)
 
-    return jax.lax.fori_loop(0, -(-totals[-1] // chunk), step, part)
+    return jax.lax.fori_loop(0, count, step, part)
 
 
 def _attend_tiles(
-    queries: Float[Array, "C M K R D"],
+    queries: Float[Array, "C M K R Q D"],
     pool: Pool,
     pages: Int[Array, "C tile"],
-    since: Int[Array, "C M"],
-    until: Int[Array, "C M"],
+    since: Int[Array, "C M Q"],
+    until: Int[Array, "C M Q"],
 ) -> Partial:
-    """Attention within each of `C` tiles. `since` and `until` count from the tile's start."""
-    count, _, heads, group, size = queries.shape
+    """Attention within each of `C` tiles."""
+    count, members, heads, group, length, size = queries.shape
     keys, values = read_pages(pool, pages, heads=heads, size=size)
     index = jnp.arange(keys.shape[2])
     visible = (since[..., None] <= index) & (index < until[..., None])
+    visible = visible[:, :, None].repeat(group, axis=2).reshape(count, 1, -1, len(index))
     # Unwritten memory may hold NaNs, which a weight of 0 would not cancel.
-    values = jnp.where(index[:, None] < until.max(axis=1)[:, None, None, None], values, 0)
+    values = jnp.where(index[:, None] < until.max(axis=(1, 2))[:, None, None, None], values, 0)
     queries = queries.swapaxes(1, 2).reshape(count, heads, -1, size)
-    part = absorb(no_keys(queries.shape), queries, keys, values, visible.repeat(group, 1)[:, None])
-    return Partial(*(x.reshape(count, heads, -1, group, x.shape[-1]).swapaxes(1, 2) for x in part))
+    part = absorb(no_keys(queries.shape), queries, keys, values, visible)
+    return Partial(
+        *(x.reshape(count, heads, members, group, length, -1).swapaxes(1, 2) for x in part)
+    )
 
 
-def _merge(part: Partial, tiles: Partial, members: Int[Array, "C M"]) -> Partial:
-    """Adds each tile's result to its query's. A query may have several of the tiles."""
-    peak = part.peak.at[members].max(tiles.peak)
-    decay, scale = jnp.exp(part.peak - peak), jnp.exp(tiles.peak - peak[members])
-    weighted = (part.weighted * decay).at[members].add(tiles.weighted * scale)
-    return Partial(weighted, peak, (part.mass * decay).at[members].add(tiles.mass * scale))
+def _merge(part: Partial, tiles: Partial, rows: Int[Array, "C M"]) -> Partial:
+    """Adds each tile's result to its row's. A row may have several of the tiles."""
+    peak = part.peak.at[rows].max(tiles.peak, **IN_BOUNDS)
+    decay = jnp.exp(part.peak - peak)
+    scale = jnp.exp(tiles.peak - peak.at[rows].get(**IN_BOUNDS))
+    weighted = (part.weighted * decay).at[rows].add(tiles.weighted * scale, **IN_BOUNDS)
+    mass = (part.mass * decay).at[rows].add(tiles.mass * scale, **IN_BOUNDS)
+    return Partial(weighted, peak, mass)

@@ -39,11 +39,11 @@ def on_tpu(
 
 
 def tiles_with_cudnn(
-    queries: Float[Array, "C 1 K R D"],
+    queries: Float[Array, "C 1 K R 1 D"],
     pool: Pool,
     pages: Int[Array, "C tile"],
-    since: Int[Array, "C 1"],
-    until: Int[Array, "C 1"],
+    since: Int[Array, "C 1 1"],
+    until: Int[Array, "C 1 1"],
 ) -> Partial:
     """Attention within each of `C` tiles, over its first `until` tokens. `since` is not above 0.
 
@@ -51,21 +51,21 @@ def tiles_with_cudnn(
     """
     from jax._src.cudnn import fused_attention_stablehlo as cudnn  # It has no public name.
 
-    (keys, values), (count, _, _, group, _) = pool, queries.shape
+    (keys, values), (count, _, _, group, *_) = pool, queries.shape
     table = pages[:, None, :, None]
     mixed, log_mass = cudnn.paged_attention(
-        queries[:, 0].swapaxes(1, 2).astype(keys.dtype),
+        queries[:, 0, :, :, 0].swapaxes(1, 2).astype(keys.dtype),
         keys,
         values,
         q_seqlen=jnp.full(count, group, jnp.int32),
-        kv_seqlen=jnp.clip(until[:, 0], 1, pages.shape[1] * keys.shape[1]),
+        kv_seqlen=jnp.clip(until.ravel(), 1, pages.shape[1] * keys.shape[1]),
         page_table_k=table,
         page_table_v=table,
         mask_type=cudnn.MaskType.PADDING,
         return_residual=True,
     )
     # A normalised result is a partial one with a mass of 1, whose peak is the logsumexp.
-    part = mixed.swapaxes(1, 2)[:, None], log_mass[:, None, :, :, None], 1.0
-    is_used = until[:, :, None, None, None] > 0
+    part = mixed.swapaxes(1, 2)[:, None, :, :, None], log_mass[:, None, :, :, None, None], 1.0
+    is_used = until[..., None, None, None] > 0
     pairs = zip(part, no_keys(queries.shape), strict=True)
     return Partial(*(jnp.where(is_used, x, nothing) for x, nothing in pairs))

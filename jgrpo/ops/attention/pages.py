@@ -3,7 +3,7 @@
 A pool has `N` pages of `P` tokens each. A page table lists the pages that hold a sequence.
 """
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from jgrpo.ops.attention.tiles import KeyValues
 # The keys and the values. For the TPU's kernel it is one array, in which they alternate by head.
 Pool: TypeAlias = tuple[Shaped[Array, "N P heads size"], ...]
 
+# Indexing without checks. In every layer's loop, those would slow compiling.
+IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _TPU_LANES = 128
 
 
@@ -77,7 +79,7 @@ def write_tokens(
 
 def read_pages(pool: Pool, pages: Int[Array, "B W"], *, heads: int, size: int) -> KeyValues:
     """The `W x P` tokens of each row's pages."""
-    parts = [_loaded(x.at[pages].get(mode="clip")) for x in pool]
+    parts = [_loaded(x.at[pages].get(**IN_BOUNDS)) for x in pool]
     if len(pool) == 1:
         parts = [parts[0][..., i : 2 * heads : 2, :size] for i in range(2)]
     return KeyValues(*(x.reshape(len(pages), -1, heads, size).swapaxes(1, 2) for x in parts))

@@ -1,0 +1,168 @@
+"""The page table and the scheduler, under a toy model whose next token hashes all that it reads."""
+
+import collections
+import math
+import random
+
+import pytest
+
+from jgrpo.engines.native.page_table import PageTable
+from jgrpo.engines.native.scheduler import Draft, Scheduler
+from jgrpo.engines.protocol import Request, Response
+
+EOS, LONGEST_PROMPT, LIMIT = 0, 14, 30
+
+
+def next_token(rank, context):
+    return hash((rank, *context)) % 23
+
+
+def expected(request, index):
+    tokens = list(request.responses[index].tokens)
+    while len(tokens) < LIMIT and tokens[-1:] != [EOS]:
+        tokens.append(next_token((request.id, index), [*request.prompt, *tokens]))
+    return tokens
+
+
+class Toy:
+    """Runs a scheduler as the engine does. A cached token is stored with all tokens before it."""
+
+    def __init__(self, pages, size=4, replicas=1, slots=8, burst=3, chunk=4):
+        self.pages, self.size, self.slots, self.burst = pages, size, slots, burst
+        tables = [PageTable(pages, size) for _ in range(replicas)]
+        self.scheduler = Scheduler(tables, slots=slots, burst=burst, chunk=chunk)
+        self.memory = [collections.defaultdict(dict) for _ in range(replicas)]
+        self.finished, self.fills = {}, 0
+
+    def submit(self, request):
+        for index, response in enumerate(request.responses):
+            self.scheduler.add(Draft(request, index, LIMIT, list(response.tokens), []))
+
+    def write(self, memory, pages, position, token):
+        """Caches a token, and returns the sequence that the pages hold up to it."""
+        cells = [memory[pages[i // self.size]][i % self.size] for i in range(position)]
+        context = (*(cell[-1] for cell in cells), token)
+        assert cells == [context[: i + 1] for i in range(position)]
+        memory[pages[position // self.size]][position % self.size] = context
+        return context
+
+    def advance(self, steps):
+        work = self.scheduler.schedule()
+        assert self.scheduler.running
+        for replica, memory, (fills, copies) in zip(
+            self.scheduler.replicas, self.memory, work, strict=True
+        ):
+            written = [fill.pages[-1] for fill in fills] + [target for _, target in copies]
+            assert len(set(written)) == len(written)
+            self.fills += len(fills)
+            for tokens, pages, _ in fills:
+                memory[pages[-1]].clear()
+                for position, token in enumerate(tokens, (len(pages) - 1) * self.size):
+                    self.write(memory, pages, position, token)
+            for source, target in copies:
+                memory[target] = dict(memory[source])
+            self.check_pages(replica)
+            for _ in range(steps):
+                for draft in list(replica.running):
+                    self.decode(replica, memory, draft)
+
+    def decode(self, replica, memory, draft):
+        inputs = [*draft.request.prompt, *draft.tokens]
+        context = self.write(memory, draft.pages, len(inputs) - 1, inputs[-1])
+        draft.tokens.append(next_token(draft.rank, context))
+        if draft.tokens[-1] == EOS or len(draft.tokens) == LIMIT:
+            self.finished[draft.rank] = draft.tokens
+            replica.stop(draft)
+
+    def check_pages(self, replica):
+        lists = [draft.pages for draft in replica.running] + list(replica.prompts.values())
+        holders = collections.Counter(page for pages in lists for page in pages)
+        assert len(holders) + replica.table.free == self.pages
+        assert len(replica.running) <= self.slots
+        for draft in replica.running:
+            position = len(draft.request.prompt) + len(draft.tokens) - 1
+            assert {holders[page] for page in draft.pages[position // self.size :]} == {1}
+
+    def drain(self):
+        while self.scheduler.running or self.scheduler.waiting:
+            self.advance(self.burst)
+
+
+def random_requests(rng):
+    def response():
+        return Response([rng.randint(1, 2) for _ in range(rng.choice([0, 0, 0, 1, 9]))])
+
+    starts, group = [[], [1] * 5, [1] * 8, [2, 1] * 4], rng.randint(1, 5)
+    prompts = (
+        rng.choice(starts) + [rng.randint(1, 2) for _ in range(rng.randint(1, 6))]
+        for _ in range(12)
+    )
+    requests = [Request(i, p, [response() for _ in range(group)]) for i, p in enumerate(prompts)]
+    return rng.sample(requests, len(requests))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_page_leaks_or_has_two_writers_and_no_token_depends_on_the_budget(seed):
+    rng, preemptions = random.Random(seed), collections.Counter()
+    for _ in range(12):
+        requests, size = random_requests(rng), rng.choice([1, 2, 4, 8])
+        sizes = size, rng.randint(1, 3), rng.randint(1, 9), rng.randint(1, 4), rng.randint(1, 9)
+        least = math.ceil((LONGEST_PROMPT + LIMIT - 1) / size) + 1
+        answers = {(r.id, i): expected(r, i) for r in requests for i in range(len(r.responses))}
+        for factor in (1, 2, 40):
+            toy = Toy(factor * least, *sizes)
+            for request in requests:
+                toy.submit(request)
+                while rng.random() < 0.6 and (toy.scheduler.running or toy.scheduler.waiting):
+                    toy.advance(rng.randint(1, toy.burst))
+            toy.drain()
+            assert toy.finished == answers
+            assert {replica.table.free for replica in toy.scheduler.replicas} == {toy.pages}
+            preemptions[factor] += toy.scheduler.preemptions
+    assert preemptions[1] > 0 == preemptions[40]
+
+
+def test_a_group_shares_its_prompt_and_prompts_share_their_start():
+    toy = Toy(100)
+    for number, end in enumerate([[2] * 7, [3] * 7]):
+        toy.submit(Request(number, [1] * 8 + end, [Response()] * 4))
+    toy.advance(0)
+    assert toy.fills == 2 + 2 * 2
+    assert [len({d.pages[i] for d in toy.scheduler.running}) for i in range(4)] == [1, 1, 2, 8]
+
+
+def test_the_youngest_response_gives_way_and_is_the_only_one_to_outlast_a_pause():
+    toy = Toy(12, burst=1)
+    for number in range(6):
+        toy.scheduler.add(Draft(Request(number, [1], [Response()]), 0, LIMIT, [], []))
+    scheduler, (replica,) = toy.scheduler, toy.scheduler.replicas
+    while not scheduler.preemptions:
+        scheduler.schedule()
+        for draft in replica.running:
+            draft.tokens.append(1)
+    scheduler.add(Draft(Request(6, [1], [Response()]), 0, LIMIT, [], []))
+    scheduler.keep_only_begun()
+    assert [draft.request.id for draft in scheduler.running] == [0, 1, 2, 3]
+    assert [(d.request.id, len(d.tokens), d.pages) for d in scheduler.waiting] == [
+        (4, 8, []),
+        (5, 8, []),
+    ]
+
+
+def test_groups_spread_over_the_replicas_and_stay_together():
+    toy = Toy(100, replicas=2)
+    for number in range(2):
+        toy.submit(Request(number, [number + 1] * 9, [Response()] * 4))
+    toy.advance(0)
+    homes = [{d.request.id for d in replica.running} for replica in toy.scheduler.replicas]
+    assert homes == [{0}, {1}]
+
+
+def test_waiting_prompts_fill_the_rest_of_a_prefill_call():
+    toy = Toy(100, slots=2, chunk=7)
+    for number in range(6):
+        toy.submit(Request(number, [number + 1] * 9, [Response()]))
+    toy.advance(0)
+    assert toy.fills == 6
+    toy.drain()
+    assert toy.fills == 12
