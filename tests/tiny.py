@@ -3,8 +3,6 @@
 import contextlib
 import importlib.util
 import json
-from types import SimpleNamespace
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +10,6 @@ import numpy as np
 import pytest
 import tokenizers
 import transformers
-from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from jgrpo.config.sections.model import MeshConfig
 from jgrpo.models.architecture import read_architecture
@@ -20,7 +17,6 @@ from jgrpo.models.decoder import Decoder, forward, init_params, output_head
 from jgrpo.models.devices import make_mesh
 from jgrpo.models.hf.weights import export_model, load_params, param_shapes
 from jgrpo.models.layout import Layout
-from jgrpo.system import runtime
 
 PAD_AND_EOS, BOS, END_OF_TURN = 0, 1, 2
 VOCABULARY = ["</s>", "<s>", "<end>", "<unk>", *"0123456789 +=abc:\nusert", "ab"]
@@ -150,36 +146,6 @@ def pretend_to_have_a_gpu():
         contextlib.nullcontext() if has_triton else refusal,
     ):
         yield
-
-
-def pretend_to_have_cudnn():
-    return mock.patch.object(cudnn, "check_cudnn_version", return_value=91000)
-
-
-def cudnn_stand_in(
-    query, key, value, q_seqlen, kv_seqlen, page_table_k, page_table_v, mask_type, return_residual
-):
-    """Computes what cuDNN's paged attention is documented to, since it has no interpret mode."""
-    tables = page_table_k, page_table_v
-    layout = cudnn.AttentionLayout.BTNH
-    cudnn.check_layout(query, key, value, None, q_seqlen, kv_seqlen, None, None, *tables, layout)
-    assert (mask_type, return_residual) == (cudnn.MaskType.PADDING, True)
-    keys, values = (
-        jnp.float32(x[table[:, 0, :, 0]]).reshape(len(query), -1, *x.shape[2:])
-        for x, table in zip((key, value), tables, strict=True)
-    )
-    scores = jnp.einsum("btnh,bsnh->bnts", jnp.float32(query), keys)
-    scores = jnp.where(jnp.arange(keys.shape[1]) < kv_seqlen[:, None, None, None], scores, -jnp.inf)
-    mixed = jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(scores), values)
-    mixed *= jnp.arange(query.shape[1])[:, None, None] < q_seqlen[:, None, None, None]
-    return mixed.astype(query.dtype), jax.nn.logsumexp(scores, axis=-1)
-
-
-def paging_for(kernel):
-    """Returns the KV cache's sizes on an accelerator."""
-    return runtime.paging("xla", jnp.bfloat16, SimpleNamespace(platform="gpu"))._replace(
-        kernel=kernel
-    )
 
 
 def export_for(platform, jitted, *arguments):

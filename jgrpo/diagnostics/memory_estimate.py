@@ -112,10 +112,12 @@ class Estimator:
         rows = decoding.idle_chunk(model, sampling)
         slots = decoding.idle_slots(model, sampling, sampling.slots)
         key = jax.eval_shape(jax.random.key, 0)
-        programs = [
-            _compile("prefill", decoding.prefill, model, sampling, params, pools, rows),
-            _compile("decode", decoding.decode, model, sampling, params, key, pools, slots, 1),
-        ]
+        # The TPU's paged kernel asks which chip it is lowered for, and there may be none attached.
+        with jax.sharding.use_abstract_mesh(model.layout.mesh.abstract_mesh):
+            programs = [
+                _compile("prefill", decoding.prefill, model, sampling, params, pools, rows),
+                _compile("decode", decoding.decode, model, sampling, params, key, pools, slots, 1),
+            ]
         arrays = {
             "bfloat16 weights": narrowed_bytes(model, self._params),
             "KV cache": device_bytes(pools),

@@ -70,12 +70,13 @@ def _paged_differences(model: Decoder) -> Array:
         ends = jnp.asarray(until)
         lookup = Lookup(table, jnp.zeros_like(ends), ends, jnp.zeros(4, jnp.int32))
         queries = jax.random.normal(jax.random.key(2), shape)
-        return attention.paged_attention(queries, pool, lookup, paging=paging)
+        return attention.paged_attention(queries, pool, lookup, paging=paging).reshape(4, -1)
 
     cases = filled[:, None] - [[page - 1], [0], [1], [2]], filled[:, None] + np.arange(1 - page, 1)
     plain = model.paging._replace(kernel="xla")
     pairs = ((attend(model.paging, until), attend(plain, until)) for until in cases)
-    return jnp.stack([jnp.abs(a - b).max() / jnp.abs(b).max() for a, b in pairs])
+    # Each row is judged apart, since a long row's mean of many values is small.
+    return jnp.stack([jnp.abs(a - b).max(axis=1) / jnp.abs(b).max(axis=1) for a, b in pairs])
 
 
 def try_kernel(model: Decoder, length: int) -> tuple[bool, str]:

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas import tpu as pltpu
 
 from jgrpo.batching.packing import Group, Sample, pack
 from jgrpo.data import load_problems
@@ -19,7 +18,7 @@ from jgrpo.models.layout import device_bytes
 from jgrpo.ops.attention import Paging
 from jgrpo.ops.sampling import Distribution
 from jgrpo.system import InputError, runtime
-from tests import tiny
+from tests import emulation, tiny
 
 EOS = (tiny.PAD_AND_EOS, tiny.END_OF_TURN)
 SAMPLING = Sampling(
@@ -191,16 +190,16 @@ def with_pages(model, count):
 
 @pytest.fixture
 def tight(tiny_model, monkeypatch):
-    """A cache for little more than two responses, which start without room to grow."""
+    """A cache for less than two long responses, which start without room to grow."""
     monkeypatch.setattr(scheduler, "_HEADROOM", 1)
-    return with_pages(tiny_model[0], 16)
+    return with_pages(tiny_model[0], 12)
 
 
 def test_the_tokens_do_not_depend_on_the_budget(generate, tiny_model, tight, caplog):
-    expected = tokens_of(generate())
+    expected = tokens_of(generate(eos_ids=()))
     assert "the KV cache is full" not in caplog.text
-    groups = generate(**tight)
-    assert caplog.text.count("the KV cache is full (128 tokens in") == 1
+    groups = generate(eos_ids=(), **tight)
+    assert caplog.text.count("the KV cache is full (96 tokens in") == 1
     assert tokens_of(groups) == expected
     assert mismatch(*tiny_model, Distribution(), REQUESTS, groups).max() < 1e-4
 
@@ -285,15 +284,16 @@ def with_pauses(engine, sampler, weights, *, finish):
 @pytest.mark.parametrize("is_tight", [False, True])
 @pytest.mark.parametrize("finish", [False, True])
 def test_a_paused_response_goes_on_where_it_stopped(
-    start, generate, tiny_model, tight, finish, is_tight
+    start, generate, tiny_model, tight, caplog, finish, is_tight
 ):
-    stop = ("1 ", "a=")
-    started = start(stop=stop, **tight if is_tight else {})
+    endings = {"eos_ids": ()} if is_tight else {"stop": ("1 ", "a=")}
+    started = start(**endings, **tight if is_tight else {})
     groups = with_pauses(*started, lambda _: tiny_model[1], finish=finish)
-    assert tokens_of(groups) == tokens_of(generate(stop=stop))
+    assert ("the KV cache is full" in caplog.text) == is_tight
+    assert tokens_of(groups) == tokens_of(generate(**endings))
     assert mismatch(*tiny_model, Distribution(), REQUESTS, groups).max() < 1e-4
     most = max(len(set(response.versions)) for group in groups for response in group)
-    assert most == 1 if finish else most > 2
+    assert most == 1 if finish else most > (1 if is_tight else 2)
 
 
 def test_each_token_comes_from_the_weights_that_it_records(start, tiny_model):
@@ -323,11 +323,11 @@ def test_bad_weights_and_prompts_are_errors(generate, tiny_model):
 def test_sampling_lowers_for_accelerators(tiny_folder, kernel, platform, changes, mesh):
     model, params = tiny.load(tiny_folder, mesh)
     model = model.clone(dtype=jnp.bfloat16, attention_dtype=jnp.bfloat16)
-    model = decoding.sampling_model(model.clone(paging=tiny.paging_for(kernel)))
+    model = decoding.sampling_model(model.clone(paging=emulation.paging_for(kernel)))
     sampling = dataclasses.replace(SAMPLING, **changes)
     pools, rows = cache.shapes(model, sampling), decoding.idle_chunk(model, sampling)
     inputs = jax.random.key(0), pools, decoding.idle_slots(model, sampling, sampling.slots), 1
-    with tiny.pretend_to_have_cudnn():
+    with emulation.lowering():
         text = tiny.export_for(platform, decoding.decode, model, sampling, params, *inputs)
         prefill = tiny.export_for(platform, decoding.prefill, model, sampling, params, pools, rows)
     assert "bf16" in text and "ui16" not in text
@@ -339,11 +339,10 @@ def test_sampling_lowers_for_accelerators(tiny_folder, kernel, platform, changes
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kernel", "dtype"), [("tpu", jnp.float32), ("cudnn", jnp.bfloat16)])
-def test_sampling_with_an_emulated_kernel(generate, tiny_model, monkeypatch, caplog, kernel, dtype):
-    monkeypatch.setattr(tiny.cudnn, "paged_attention", tiny.cudnn_stand_in)
+def test_sampling_with_an_emulated_kernel(generate, tiny_model, caplog, kernel, dtype):
     paging = Paging(kernel, tile=2, prefill=2, as_bits=False)
     model, requests = (tiny_model[0].clone(dtype=dtype, paging=paging), tiny_model[1]), REQUESTS[:2]
-    with pltpu.force_tpu_interpret_mode():
+    with emulation.interpreting_the_tpu(), emulation.replacing_cudnn():
         groups = generate(requests, model, slots=3, group_size=2, max_new_tokens=6)
     assert "sampling attention: " in caplog.text and "falls back" not in caplog.text
     gaps = mismatch(*model, Distribution(), requests, groups)

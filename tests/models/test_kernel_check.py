@@ -9,7 +9,7 @@ import pytest
 from jgrpo.models import kernel_check
 from jgrpo.ops.attention import Kernel, fused
 from jgrpo.system import runtime
-from tests import tiny
+from tests import emulation
 
 
 @pytest.mark.parametrize(
@@ -60,21 +60,21 @@ def test_a_kernel_with_a_wrong_gradient_gives_way(tiny_model, caplog, monkeypatc
 
 @pytest.mark.parametrize("kernel", ["tpu", "cudnn"])
 def test_a_paged_kernel_that_does_not_run_gives_way(tiny_model, caplog, kernel):
-    model = tiny_model[0].clone(dtype=jnp.bfloat16, paging=tiny.paging_for(kernel))
-    assert kernel_check.with_checked_paging(model).paging == tiny.paging_for("xla")
+    model = tiny_model[0].clone(dtype=jnp.bfloat16, paging=emulation.paging_for(kernel))
+    assert kernel_check.with_checked_paging(model).paging == emulation.paging_for("xla")
     assert re.search("sampling attention falls back to XLA from .*: it does not run", caplog.text)
 
 
-def test_a_paged_kernel_with_a_wrong_logsumexp_gives_way(tiny_model, caplog, monkeypatch):
+def test_a_paged_kernel_with_a_wrong_logsumexp_gives_way(tiny_model, caplog):
     def in_bits(*arguments, **settings):
-        mixed, log_mass = tiny.cudnn_stand_in(*arguments, **settings)
+        mixed, log_mass = emulation.cudnn_stand_in(*arguments, **settings)
         return mixed, log_mass / jnp.log(2)
 
-    monkeypatch.setattr(tiny.cudnn, "paged_attention", in_bits)
     model = tiny_model[0].clone(
-        dtype=jnp.bfloat16, paging=tiny.paging_for("cudnn")._replace(chunk=8)
+        dtype=jnp.bfloat16, paging=emulation.paging_for("cudnn")._replace(chunk=8)
     )
-    assert kernel_check.with_checked_paging(model).paging.kernel == "xla"
+    with emulation.replacing_cudnn(in_bits):
+        assert kernel_check.with_checked_paging(model).paging.kernel == "xla"
     assert "it differs from XLA's path" in caplog.text
 
 

@@ -4,12 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.cudnn import fused_attention_stablehlo as cudnn
-from jax.experimental.pallas import tpu as pltpu
 
 from jgrpo.ops import attention
 from jgrpo.ops.attention import KeyValues, Lookup, Paging, paged, paged_attention
-from tests import tiny
+from tests import emulation, tiny
 
 PAGE, PAGES, HEADS, GROUP, SIZE = 8, 48, 3, 2, 16
 XLA = Paging(page=PAGE, tile=2, chunk=3)
@@ -94,7 +92,7 @@ def assert_agrees(paging, dtype, length):
 
 @pytest.mark.parametrize(("dtype", "length"), [(jnp.float32, 1), (jnp.bfloat16, PAGE)])
 def test_the_tpu_kernel_agrees_in_interpret_mode(dtype, length):
-    with pltpu.force_tpu_interpret_mode():
+    with emulation.interpreting_the_tpu():
         assert_agrees(TPU, dtype, length)
 
 
@@ -104,13 +102,13 @@ def test_xla_reads_the_tpu_kernels_layout():
     assert [x.shape for x in shapes] == [(PAGES, PAGE, 8, 128)]
     pool, pages = jax.tree.map(jnp.zeros_like, shapes), jnp.arange(PAGES)
     pool = attention.write_tokens(pool, KeyValues(*memory), pages, pages * 0)
-    result = paged_attention(queries, pool, lookup, paging=XLA)
+    result = jax.jit(functools.partial(paged_attention, paging=XLA))(queries, pool, lookup)
     np.testing.assert_allclose(result, plainly(queries, memory, lookup), atol=1e-5)
 
 
-def test_the_cudnn_adapter_agrees_around_a_stand_in_for_the_kernel(monkeypatch):
-    monkeypatch.setattr(cudnn, "paged_attention", tiny.cudnn_stand_in)
-    assert_agrees(CUDNN, jnp.bfloat16, 1)
+def test_the_cudnn_adapter_agrees_around_a_stand_in_for_the_kernel():
+    with emulation.replacing_cudnn():
+        assert_agrees(CUDNN, jnp.bfloat16, 1)
 
 
 @pytest.mark.parametrize("length", [1, 64])
@@ -125,12 +123,12 @@ def test_the_cudnn_adapter_agrees_around_a_stand_in_for_the_kernel(monkeypatch):
     ],
 )
 def test_every_path_lowers(kernel, platform, dtype, length):
-    paging = tiny.paging_for(kernel)
+    paging = emulation.paging_for(kernel)
     pool = attention.pool_shapes(paging, pages=64, heads=3, size=64, dtype=dtype)
     ends = np.zeros((4, length), np.int32)
     lookup = Lookup(np.zeros((4, 20), np.int32), ends, ends, ends[:, 0])
     program = jax.jit(functools.partial(paged_attention, paging=paging, bundle=4))
-    with tiny.pretend_to_have_cudnn():
+    with emulation.lowering():
         text = tiny.export_for(platform, program, jnp.zeros((4, 3, 2, length, 64)), pool, lookup)
     assert ("tpu_custom_call" in text) == (kernel == "tpu")
     assert ("__cudnn$fmhaSoftmax" in text) == (kernel == "cudnn" and length == 1)

@@ -110,7 +110,8 @@ def describe(model: Decoder, sampling: Sampling) -> str:
 
 def allocate(model: Decoder, sampling: Sampling) -> Cache:
     """Returns an empty cache. On a CPU, a page takes no memory until it is first written."""
-    if model.layout.mesh.size > 1 or model.layout.device.platform != "cpu":
+    layout = model.layout
+    if layout.mesh.size > 1 or layout.device.platform != "cpu" or model.paging.kernel != "xla":
         return zeros(shapes(model, sampling))
     return jax.tree.map(lambda x: _untouched(x)(), shapes(model, sampling))
 

@@ -1,7 +1,6 @@
 """The native engine: continuous batching, in which a finished response's slot is refilled."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import jax
@@ -33,7 +32,7 @@ class NativeEngine:
         self.params, self.version = params, version
 
     def sampler(self, sampling: Sampling, seed: int) -> "NativeSampler":
-        return NativeSampler(functools.partial(_Batch, self, sampling, jax.random.key(seed)))
+        return NativeSampler(lambda: _Batch(self, sampling, jax.random.key(seed)))
 
     def take_metrics(self) -> dict[str, float]:
         return {}
@@ -42,7 +41,7 @@ class NativeEngine:
 class NativeSampler:
     """Keeps no state across a pause, which frees memory for the update and makes resumes exact."""
 
-    def __init__(self, new_batch: functools.partial["_Batch"]) -> None:
+    def __init__(self, new_batch: Callable[[], "_Batch"]) -> None:
         self._new_batch = new_batch
         self._batch: _Batch | None = None
         self._is_compiled = self._has_preempted = False
