@@ -5,7 +5,6 @@ works through that list a chunk at a time, so no row is padded to the length of 
 """
 
 import functools
-import math
 from typing import NamedTuple
 
 import jax
@@ -18,12 +17,12 @@ from jgrpo.ops.attention.tiles import Partial, absorb, no_keys, normalise
 
 
 class _Readers(NamedTuple):
-    """Lists of pages, each read by the queries of `M` rows, which see tokens `since` to `until`."""
+    """Rows of pages. Each is read by `M` rows of queries, which see `since` to `until` of it."""
 
-    table: Int[Array, "*lists W"]
-    members: Int[Array, "*lists M"]
-    since: Int[Array, "*lists M Q"]
-    until: Int[Array, "*lists M Q"]
+    table: Int[Array, "B W"]
+    members: Int[Array, "B M"]
+    since: Int[Array, "B M Q"]
+    until: Int[Array, "B M Q"]
 
 
 def paged_attention(
@@ -69,31 +68,6 @@ def _bundles(lookup: Lookup, size: int, page: int) -> _Readers:
     return _Readers(table, members, since[members], ends[members] * belongs[..., None])
 
 
-def _list_tiles(readers: _Readers, paging: Paging, chunk: int) -> tuple[_Readers, Int[Array, ""]]:
-    """Cuts each row into tiles, whose tokens count from 0. Returns chunks of them, and how many.
-
-    The list is the same for every layer, so XLA computes it once.
-    """
-    table, members, since, until = readers
-    page, tile = paging.page, paging.tile
-    end = jnp.where(since < until, until, 0).max(axis=(1, 2))
-    first_page = jnp.where(since < until, since, end[:, None, None]).min(axis=(1, 2)) // page
-    counts = -((first_page * page - end) // (tile * page))
-    totals = jnp.cumsum(counts)
-
-    most = len(table) * math.ceil(table.shape[1] / tile)
-    numbers = jnp.arange(math.ceil(most / chunk) * chunk).reshape(-1, chunk)
-    # Numbers past the list's end fall to the last row, beyond the tokens that it sees.
-    row = jnp.searchsorted(totals, numbers, "right", method="scan_unrolled").clip(
-        max=len(table) - 1
-    )
-    start = first_page[row] + (numbers - (totals - counts)[row]) * tile
-    pages = table.at[row[..., None], start[..., None] + jnp.arange(tile)].get(mode="clip")
-    offset = start[..., None, None] * page
-    tiles = _Readers(pages, members[row], since[row] - offset, until[row] - offset)
-    return tiles, -(-totals[-1] // chunk)
-
-
 def _sweep(
     paging: Paging,
     pool: Pool,
@@ -102,17 +76,34 @@ def _sweep(
     part: Partial,
 ) -> Partial:
     """Extends each query's `part` by the keys that it sees as one of the `readers`."""
+    page, tile = paging.page, paging.tile
     chunk, attend = paging.chunk, _attend_tiles
     if paging.kernel == "cudnn":  # It wants as many entries in its table as the pool has pages.
-        chunk, attend = len(pool[0]) // paging.tile, paged_kernels.tiles_with_cudnn
-    tiles, count = _list_tiles(readers, paging, chunk)
+        chunk, attend = len(pool[0]) // tile, paged_kernels.tiles_with_cudnn
+
+    sees_any = readers.since < readers.until
+    end = jnp.where(sees_any, readers.until, 0).max(axis=(1, 2))
+    first_page = jnp.where(sees_any, readers.since, end[:, None, None]).min(axis=(1, 2)) // page
+    counts = -((first_page * page - end) // (tile * page))
+    totals = jnp.cumsum(counts)
+    origins = first_page - (totals - counts) * tile  # Tile `n` of the list starts `n` tiles on.
 
     def step(n: Array, part: Partial) -> Partial:
-        pages, members, since, until = (x.at[n].get(**IN_BOUNDS) for x in tiles)
-        new = attend(queries.at[members].get(**IN_BOUNDS), pool, pages, since, until)
+        # Numbers past the list's end fall to the last row, beyond the tokens that it sees.
+        numbers = n * chunk + jnp.arange(chunk)
+        row = (totals[:-1] <= numbers[:, None]).sum(axis=1)
+        origin, members, since, until = (_take(x, row) for x in (origins, *readers[1:]))
+        start = origin + numbers * tile
+        columns = jnp.minimum(start[:, None] + jnp.arange(tile), readers.table.shape[1] - 1)
+        pages, offset = _take(readers.table, (row[:, None], columns)), start[:, None, None] * page
+        new = attend(_take(queries, members), pool, pages, since - offset, until - offset)
         return _merge(part, new, members)
 
-    return jax.lax.fori_loop(0, count, step, part)
+    return jax.lax.fori_loop(0, -(-totals[-1] // chunk), step, part)
+
+
+def _take(x: Array, index: Array | tuple[Array, ...]) -> Array:
+    return x.at[index].get(**IN_BOUNDS)
 
 
 def _attend_tiles(
@@ -122,7 +113,7 @@ def _attend_tiles(
     since: Int[Array, "C M Q"],
     until: Int[Array, "C M Q"],
 ) -> Partial:
-    """Attention within each of `C` tiles."""
+    """Attention within each of `C` tiles. `since` and `until` count from the tile's start."""
     count, members, heads, group, length, size = queries.shape
     keys, values = read_pages(pool, pages, heads=heads, size=size)
     index = jnp.arange(keys.shape[2])
@@ -141,7 +132,7 @@ def _merge(part: Partial, tiles: Partial, rows: Int[Array, "C M"]) -> Partial:
     """Adds each tile's result to its row's. A row may have several of the tiles."""
     peak = part.peak.at[rows].max(tiles.peak, **IN_BOUNDS)
     decay = jnp.exp(part.peak - peak)
-    scale = jnp.exp(tiles.peak - peak.at[rows].get(**IN_BOUNDS))
+    scale = jnp.exp(tiles.peak - _take(peak, rows))
     weighted = (part.weighted * decay).at[rows].add(tiles.weighted * scale, **IN_BOUNDS)
     mass = (part.mass * decay).at[rows].add(tiles.mass * scale, **IN_BOUNDS)
     return Partial(weighted, peak, mass)
