@@ -12,7 +12,12 @@ from pathlib import Path
 import trainers
 from workload import WORKLOADS
 
-PROGRAMS = {"jit_prefill": "Prefill", "jit_decode": "Decode", "jit_accumulate": "Gradient"}
+PROGRAMS = {
+    "jit_prefill": "Prefill",
+    "jit_copy": "Prefill",
+    "jit_decode": "Decode",
+    "jit_accumulate": "Gradient",
+}
 WEIGHTS, ATTENTION, REST = KINDS = "Products with weights", "Attention's products", "All else"
 
 

@@ -1,13 +1,15 @@
 """Measures whether the native sampler's cost follows the tokens that exist, and not the longest.
 
-Each run samples 8 x 8 responses of forced lengths from SmolLM2-135M, in a process of its own. The
-cases take turns, so that a busy moment of the host falls on all of them.
+A case samples 8 x 8 responses of forced lengths from SmolLM2-135M. It takes turns with its baseline
+every few tokens, so that a busy moment of the host falls on both.
 """
 
 import argparse
+import math
 import multiprocessing
 import resource
 import time
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +18,7 @@ from scripted import force_lengths
 
 from jgrpo.config.sections.model import MeshConfig, ModelConfig
 from jgrpo.engines.native.cache import with_budget
+from jgrpo.engines.native.decoding import BURST
 from jgrpo.engines.native.engine import NativeEngine
 from jgrpo.engines.protocol import Request, Response, complete
 from jgrpo.engines.sampling import Sampling
@@ -35,7 +38,6 @@ COUNT = PROMPTS * GROUP_SIZE
 class Case(NamedTuple):
     lengths: list[int]
     max_new_tokens: int
-    baseline: str | None = None  # The case that this one is compared with.
 
 
 def attended(lengths: list[int]) -> int:
@@ -55,23 +57,24 @@ def equal_to(lengths: list[int]) -> list[int]:
 
 EVEN, SKEWED = shuffled(np.linspace(8, 1024, COUNT)), shuffled(np.geomspace(8, 1024, COUNT))
 BRIEF = shuffled(np.linspace(8, 256, COUNT))
-CASES = {
-    "equal, as even": Case(equal_to(EVEN), 1024),
-    "even": Case(EVEN, 1024, "equal, as even"),
-    "equal, as skewed": Case(equal_to(SKEWED), 1024),
-    "skewed": Case(SKEWED, 1024, "equal, as skewed"),
-    "limit 256": Case(BRIEF, 256),
-    "limit 8192": Case(BRIEF, 8192, "limit 256"),
+PAIRS = {  # A baseline, and the case.
+    "even": (Case(equal_to(EVEN), 1024), Case(EVEN, 1024)),
+    "skewed": (Case(equal_to(SKEWED), 1024), Case(SKEWED, 1024)),
+    "limit": (Case(BRIEF, 256), Case(BRIEF, 8192)),
 }
 
 
-def run(case: Case, dtype: Any) -> tuple[float, float]:
-    """Returns the seconds that sampling takes once it is compiled, and the process's peak GiB."""
+def load_engine(dtype: Any) -> NativeEngine:
     runtime.configure_process()
-    folder = model_folder(MODEL, weights=True)
-    config = ModelConfig(dtype=dtype)
+    folder, config = model_folder(MODEL, weights=True), ModelConfig(dtype=dtype)
     model = make_model(read_architecture(folder), config, MeshConfig(), jax.devices())
-    params = load_params(folder, param_shapes(model))
+    engine = NativeEngine(model, Tokenizer(folder))
+    engine.set_weights(load_params(folder, param_shapes(model)), 0)
+    return engine
+
+
+def turns(engine: NativeEngine, case: Case) -> Iterator[float]:
+    """Samples a case, and yields roughly the share that is done. The first turn only compiles."""
     sampling = Sampling(
         distribution=Distribution(),
         group_size=GROUP_SIZE,
@@ -81,49 +84,58 @@ def run(case: Case, dtype: Any) -> tuple[float, float]:
         max_prompts=PROMPTS,
         max_prompt_tokens=PROMPT_TOKENS,
     )
-    engine = NativeEngine(model, Tokenizer(folder))
-    engine.set_weights(params, 0)
-    sampler = engine.sampler(with_budget(model, sampling, None, params), seed=0)
+    sampler = engine.sampler(with_budget(engine.model, sampling, None, engine.params), seed=0)
     prompts = np.random.default_rng(0).integers(100, 9000, (PROMPTS, PROMPT_TOKENS)).tolist()
     requests = [Request(i, prompt, [Response()] * GROUP_SIZE) for i, prompt in enumerate(prompts)]
+    with force_lengths([1]):
+        complete(sampler, requests)
+    sampler.pause(finish=False)
+    yield 0
 
-    for lengths in ([1], case.lengths):  # The first round compiles.
-        with force_lengths(lengths):
-            started = time.perf_counter()
-            groups = complete(sampler, requests)
-            sampler.pause(finish=False)
-    seconds = time.perf_counter() - started
-    assert [len(response.tokens) for group in groups for response in group] == case.lengths
+    with force_lengths(case.lengths):
+        for request in requests:
+            sampler.submit(request)
+    results, steps = [], 0
+    while len(results) < PROMPTS:
+        results += sampler.step()
+        yield (steps := steps + BURST) / max(case.lengths)
+    sampler.pause(finish=False)
+    assert [len(r.tokens) for _, group, _ in sorted(results) for r in group] == case.lengths
+
+
+def run(cases: Sequence[Case], dtype: str) -> tuple[list[float], float]:
+    """Returns the seconds that each case takes, and the process's peak memory in GiB."""
+    engine = load_engine(dtype)
+    runs = [turns(engine, case) for case in cases]
+    shares, seconds = [next(own) for own in runs], [0.0] * len(runs)
+    while min(shares) < math.inf:
+        behind, started = shares.index(min(shares)), time.perf_counter()
+        shares[behind] = next(runs[behind], math.inf)
+        seconds[behind] += time.perf_counter() - started
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=PAIRS, default=list(PAIRS))
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
-    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
-    results: dict[str, list[tuple[float, float]]] = {name: [] for name in arguments.cases}
+    print("| Case | Lengths | Limit | Keys attended | Seconds | Ratio |\n" + "|---" * 6 + "|")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        # Fill the compilation cache, so that the compiler's memory is in no run's peak.
-        for limit in {CASES[name].max_new_tokens for name in results}:
-            pool.apply(run, (Case([1] * COUNT, limit), arguments.dtype))
-        for name in list(results) * arguments.rounds:
-            results[name].append(pool.apply(run, (CASES[name], arguments.dtype)))
-            print("{}: {:.1f} s, {:.2f} GiB".format(name, *results[name][-1]), flush=True)
-
-    print("\n| Case | Tokens | Keys attended | Seconds (range) | Peak GiB | Time | Memory |")
-    print("|---" * 7 + "|")
-    medians = {name: np.median(runs, axis=0) for name, runs in results.items()}
-    for name, (seconds, peak) in medians.items():
-        case, times = CASES[name], [seconds for seconds, _ in results[name]]
-        base = medians.get(case.baseline or "")
-        ratios = f"{seconds / base[0]:.2f}x | {peak / base[1]:.2f}x" if base is not None else "|"
-        print(
-            f"| {name} | {sum(case.lengths):,} | {attended(case.lengths) / 1e6:.2f}M "
-            f"| {seconds:.1f} ({min(times):.1f} to {max(times):.1f}) | {peak:.2f} | {ratios} |"
-        )
+        for name in arguments.cases:
+            times, _ = pool.apply(run, (PAIRS[name], arguments.dtype))
+            for (lengths, limit), seconds in zip(PAIRS[name], times, strict=True):
+                print(
+                    f"| {name} | {min(lengths)} to {max(lengths)} | {limit} "
+                    f"| {attended(lengths) / 1e6:.2f}M "
+                    f"| {seconds:.1f} | {seconds / times[0]:.2f}x |",
+                    flush=True,
+                )
+        # Memory needs a process for each case. Their programs now come from the compilation cache.
+        for case in PAIRS["limit"] if "limit" in arguments.cases else ():
+            _, peak = pool.apply(run, ([case], arguments.dtype))
+            print(f"peak memory with a limit of {case.max_new_tokens}: {peak:.2f} GiB", flush=True)
 
 
 if __name__ == "__main__":

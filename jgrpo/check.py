@@ -12,8 +12,8 @@ from jgrpo.training.process import prepared
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m jgrpo.check",
-        description="Check the fused attention kernel, and time decoding and the update on a "
-        "random Qwen3-0.6B. It needs no network. The exit status is 1 if the kernel fails.",
+        description="Check the fused attention kernels, and time decoding and the update on a "
+        "random Qwen3-0.6B. It needs no network. The exit status is 1 if a kernel fails.",
     )
     parser.add_argument("--tokens", type=int, help="in a pack (default: 4096; 256 on a CPU)")
     parser.add_argument("--slots", type=int, help="on each device (default: 64; 16 on a CPU)")

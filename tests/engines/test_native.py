@@ -309,12 +309,14 @@ def test_each_token_comes_from_the_weights_that_it_records(start, tiny_model):
     np.testing.assert_allclose(longest.logprobs, expected, atol=1e-4)
 
 
-def test_bad_weights_and_prompts_are_errors(generate, tiny_model):
+def test_bad_weights_and_prompts_are_errors(start, generate, tiny_model):
     broken = jax.tree.map(lambda x: x * np.nan, tiny_model[1])
     with pytest.raises(FloatingPointError, match="not finite"):
         generate(model=(tiny_model[0], broken))
     with pytest.raises(ValueError, match="17 tokens"):
         generate([Request(0, [5] * 17, [])])
+    with pytest.raises(ValueError, match="unfinished response at its limit"):
+        start([])[1].submit(Request(0, [5], [Response([5] * 40, [0.0] * 40)] * 4))
 
 
 @pytest.mark.parametrize(("kernel", "platform"), [("tpu", "tpu"), ("cudnn", "cuda")])
@@ -340,7 +342,7 @@ def test_sampling_lowers_for_accelerators(tiny_folder, kernel, platform, changes
 @pytest.mark.slow
 @pytest.mark.parametrize(("kernel", "dtype"), [("tpu", jnp.float32), ("cudnn", jnp.bfloat16)])
 def test_sampling_with_an_emulated_kernel(generate, tiny_model, caplog, kernel, dtype):
-    paging = Paging(kernel, tile=2, prefill=2, as_bits=False)
+    paging = Paging(kernel, tile=2, prefill=2, on_cpu=False)
     model, requests = (tiny_model[0].clone(dtype=dtype, paging=paging), tiny_model[1]), REQUESTS[:2]
     with emulation.interpreting_the_tpu(), emulation.replacing_cudnn():
         groups = generate(requests, model, slots=3, group_size=2, max_new_tokens=6)

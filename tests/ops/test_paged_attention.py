@@ -11,7 +11,7 @@ from tests import emulation, tiny
 
 PAGE, PAGES, HEADS, GROUP, SIZE = 8, 48, 3, 2, 16
 XLA = Paging(page=PAGE, tile=2, chunk=3)
-TPU, CUDNN = (XLA._replace(kernel=name, as_bits=False) for name in ("tpu", "cudnn"))
+TPU, CUDNN = (XLA._replace(kernel=name, on_cpu=False) for name in ("tpu", "cudnn"))
 # Rows 0 to 3 share three pages, and rows 4 and 5 share one. Row 2 is idle.
 SHARED, LENGTHS = np.array([3, 3, 3, 3, 1, 1, 0]), np.array([25, 40, 0, 64, 9, 32, 1])
 
@@ -52,15 +52,16 @@ def plainly(queries, memory, lookup):
 
 
 @pytest.mark.parametrize(("length", "bundle"), [(1, 1), (1, 3), (1, 8), (PAGE, 1)])
-def test_a_query_sees_its_own_range_of_tokens(length, bundle):
+@pytest.mark.parametrize("paging", [XLA, XLA._replace(on_cpu=False)])
+def test_a_query_sees_its_own_range_of_tokens(paging, length, bundle):
     queries, memory, causal = case(length)
     later = np.int32(causal.until * np.array([0.5, 0.9, 0, 0.1, 0.9, 0.6, 0])[:, None])
     for lookup in (causal, causal._replace(since=later)):
-        result = attend(XLA, jnp.float32, bundle, queries, memory, lookup)
+        result = attend(paging, jnp.float32, bundle, queries, memory, lookup)
         np.testing.assert_allclose(result, plainly(queries, memory, lookup), atol=1e-5)
 
 
-@pytest.mark.parametrize("paging", [XLA, XLA._replace(as_bits=False)])
+@pytest.mark.parametrize("paging", [XLA, XLA._replace(on_cpu=False)])
 def test_a_bfloat16_pool_takes_two_bytes_a_number(paging):
     shapes = attention.pool_shapes(paging, pages=1, heads=1, size=1, dtype=jnp.bfloat16)
     assert {x.dtype.itemsize for x in shapes} == {2}

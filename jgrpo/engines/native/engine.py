@@ -18,6 +18,9 @@ from jgrpo.models.hf.weights import narrow_params
 from jgrpo.models.kernel_check import with_checked_paging
 from jgrpo.system import hosts, log, runtime
 
+# One slot in this many may idle before a burst ends. The host's turn costs more with more slots.
+_SLOTS_PER_IDLE = 64
+
 
 class NativeEngine:
     """Samples on the trainer's devices, in the caller's thread."""
@@ -115,13 +118,17 @@ class _Batch:
             if not response.is_finished:
                 so_far = list(response.tokens), list(response.logprobs)
                 limit = self._options(request, index).max_new_tokens
+                if len(response.tokens) >= limit:
+                    raise ValueError(
+                        f"request {request.id} has an unfinished response at its limit"
+                    )
                 self.scheduler.add(Draft(request, index, limit, *so_far))
         self._collect(request.id)
 
     def precompile(self) -> None:
-        """Compiles every program up front, so that no later step has to."""
+        """Compiles the programs that the first step may not need, so that no later step has to."""
         self._copy([Work([], [])])
-        for width in [*self._narrower, self._sampling.slots]:
+        for width in [self._sampling.slots, *self._narrower]:
             hosts.check()
             self._decode(decoding.idle_slots(self._model, self._sampling, width), min_active=1)
 
@@ -132,10 +139,13 @@ class _Batch:
         if any(copies for _, copies in work):
             self._copy(work)
 
-        # The burst ends early once a waiting response could start, or else once fewer slots do.
         busy = len(self.scheduler.running)
         width = min(n for n in [self._sampling.slots, *self._narrower] if n >= busy)
-        fewer = max((n for n in self._narrower if n < busy), default=0)
+        # The burst ends early once waiting responses could start, or else once fewer slots do.
+        if self.scheduler.waiting:
+            min_active = busy - (busy - 1) // _SLOTS_PER_IDLE
+        else:
+            min_active = 1 + max((n for n in self._narrower if n < busy), default=0)
         replicas = self.scheduler.replicas
         seated = [
             (slot, replica, draft)
@@ -145,9 +155,7 @@ class _Batch:
         slots = decoding.idle_slots(self._model, self._sampling, width)
         for slot, _, draft in seated:
             self._seat(slots, slot, draft)
-        tokens, logprobs, counts = self._decode(
-            slots, busy if self.scheduler.waiting else fewer + 1
-        )
+        tokens, logprobs, counts = self._decode(slots, min_active)
         for slot, replica, draft in seated:
             count = counts[slot]
             if self._extend(draft, tokens[slot, :count].tolist(), logprobs[slot, :count].tolist()):

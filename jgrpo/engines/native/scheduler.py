@@ -6,8 +6,9 @@ share the prompt's full pages. Each copies its last, partly filled page, and goe
 
 import bisect
 import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jgrpo.engines.native.page_table import PageTable
@@ -83,8 +84,8 @@ class Replica:
                 self._fill(pages, self.table.take_for(pages, tokens), tokens, request)
         return self.prompts[request.id]
 
-    def drop_prompts(self, but: Sequence[int] | set[int] = ()) -> None:
-        for number in [number for number in self.prompts if number not in but]:
+    def drop_prompts(self, is_kept: Callable[[int], bool] = lambda _: False) -> None:
+        for number in list(itertools.filterfalse(is_kept, self.prompts)):
             self.table.release(self.prompts.pop(number))
 
     def start(self, draft: Draft) -> None:
@@ -159,7 +160,7 @@ class Scheduler:
     def schedule(self) -> list[Work]:
         """Prepares a burst. The work that it returns must be run before the next call.
 
-        No page is freed and taken again within a call once it has work, so no work is outdated.
+        Pages are freed only before any work is planned or after all of it, so none is outdated.
         """
         for replica in self.replicas:
             replica.work = Work([], [])
@@ -172,11 +173,13 @@ class Scheduler:
             home.start(self.waiting.pop(0))
         if len(self.running) == self._slots * len(self.replicas):
             self._prefill_ahead()
-        if any(replica.prompts for replica in self.replicas):
-            awaited = {draft.request.id for draft in self.waiting}
-            for replica in self.replicas:
-                replica.drop_prompts(but=awaited)
+        for replica in self.replicas:
+            replica.drop_prompts(is_kept=self._is_awaited)
         return [replica.work for replica in self.replicas]
+
+    def _is_awaited(self, number: int) -> bool:
+        first = bisect.bisect_left(self.waiting, number, key=lambda draft: draft.request.id)
+        return first < len(self.waiting) and self.waiting[first].request.id == number
 
     def _home_of(self, draft: Draft) -> Replica | None:
         """A replica with room: one that has the prompt if possible, or else the least busy."""

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from jgrpo.ops.attention import paged_kernels
 from jgrpo.ops.attention.pages import IN_BOUNDS, Lookup, Paging, Pool, read_pages
 from jgrpo.ops.attention.tiles import Partial, absorb, no_keys, normalise
+from jgrpo.ops.matmul import product
 
 
 class _Readers(NamedTuple):
@@ -97,7 +98,7 @@ def _sweep(
         columns = jnp.minimum(start[:, None] + jnp.arange(tile), readers.table.shape[1] - 1)
         pages, offset = _take(readers.table, (row[:, None], columns)), start[:, None, None] * page
         new = attend(_take(queries, members), pool, pages, since - offset, until - offset)
-        return _merge(part, new, members)
+        return _merge(part, new, members, on_cpu=paging.on_cpu)
 
     return jax.lax.fori_loop(0, -(-totals[-1] // chunk), step, part)
 
@@ -128,11 +129,16 @@ def _attend_tiles(
     )
 
 
-def _merge(part: Partial, tiles: Partial, rows: Int[Array, "C M"]) -> Partial:
+def _merge(part: Partial, tiles: Partial, rows: Int[Array, "C M"], *, on_cpu: bool) -> Partial:
     """Adds each tile's result to its row's. A row may have several of the tiles."""
     peak = part.peak.at[rows].max(tiles.peak, **IN_BOUNDS)
-    decay = jnp.exp(part.peak - peak)
-    scale = jnp.exp(tiles.peak - _take(peak, rows))
-    weighted = (part.weighted * decay).at[rows].add(tiles.weighted * scale, **IN_BOUNDS)
-    mass = (part.mass * decay).at[rows].add(tiles.mass * scale, **IN_BOUNDS)
-    return Partial(weighted, peak, mass)
+    decay, scale = jnp.exp(part.peak - peak), jnp.exp(tiles.peak - _take(peak, rows))
+
+    def add(so_far: Array, new: Array) -> Array:
+        if on_cpu:
+            return (so_far * decay).at[rows].add(new * scale, **IN_BOUNDS)
+        # A GPU's scatter adds in no fixed order, so the same seed would give other responses.
+        owns = jax.nn.one_hot(rows, len(so_far))
+        return so_far * decay + product("cmb,cm...->b...", owns, new * scale, jnp.float32)
+
+    return Partial(add(part.weighted, tiles.weighted), peak, add(part.mass, tiles.mass))

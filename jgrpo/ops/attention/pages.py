@@ -28,8 +28,7 @@ class Paging(NamedTuple):
     tile: int = 4  # Pages of one sequence that are read together.
     chunk: int = 16  # Tiles that the XLA path reads together, from any sequences.
     prefill: int = 32  # Pages that one prefill call fills on each replica.
-    # Whether bfloat16 is stored as uint16. To write one bfloat16 token, a CPU converts the pool.
-    as_bits: bool = True
+    on_cpu: bool = True
 
     @property
     def pool_multiple(self) -> int:
@@ -50,15 +49,14 @@ def pool_shapes(
     paging: Paging, *, pages: int, heads: int, size: int, dtype: DTypeLike
 ) -> tuple[jax.ShapeDtypeStruct, ...]:
     """The arrays of a pool for this many key heads of this size."""
-    if paging.as_bits and dtype == jnp.bfloat16:
-        dtype = jnp.uint16
+    if paging.on_cpu and dtype == jnp.bfloat16:
+        dtype = jnp.uint16  # To write one token in bfloat16, a CPU would convert the whole pool.
     if paging.kernel != "tpu":
         return (jax.ShapeDtypeStruct((pages, paging.page, heads, size), dtype),) * 2
     # The kernel needs whole tiles of the TPU's memory, so heads are padded in number and in size.
     heads = 1 << (heads - 1).bit_length() if heads < 8 else heads + -heads % 8
-    return (
-        jax.ShapeDtypeStruct((pages, paging.page, 2 * heads, size + -size % _TPU_LANES), dtype),
-    )
+    size += -size % _TPU_LANES
+    return (jax.ShapeDtypeStruct((pages, paging.page, 2 * heads, size), dtype),)
 
 
 def write_tokens(
