@@ -93,7 +93,7 @@ def paging(setting: str, dtype: np.dtype, device: jax.Device) -> Paging:
     """Picks the KV cache's kernel and sizes for the `model.attention` setting on this device."""
     if device.platform == "cpu":
         return Paging()
-    plain = Paging("xla", page=64, tile=8, chunk=32, prefill=32, on_cpu=False)
+    plain = Paging("xla", page=64, tile=8, chunk=32, wide=(8, 32), prefill=32, on_cpu=False)
     if setting == "auto" and device.platform == "tpu":
         return plain._replace(kernel="tpu")
     suits_cudnn = _nvidia_generation(device) >= 8 and dtype == jnp.bfloat16

@@ -205,7 +205,7 @@ def test_the_tokens_do_not_depend_on_the_budget(generate, tiny_model, tight, cap
 
 
 def test_a_prompt_is_prefilled_in_chunks(generate, tiny_model):
-    model = tiny_model[0].clone(paging=Paging(page=2, tile=3, chunk=2, prefill=3))
+    model = tiny_model[0].clone(paging=Paging(page=2, tile=3, chunk=2, wide=(2, 2), prefill=3))
     groups = generate(model=(model, tiny_model[1]))
     assert tokens_of(groups) == tokens_of(generate())
     assert mismatch(*tiny_model, Distribution(), REQUESTS, groups).max() < 1e-4

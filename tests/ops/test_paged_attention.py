@@ -10,7 +10,7 @@ from jgrpo.ops.attention import KeyValues, Lookup, Paging, paged, paged_attentio
 from tests import emulation, tiny
 
 PAGE, PAGES, HEADS, GROUP, SIZE = 8, 48, 3, 2, 16
-XLA = Paging(page=PAGE, tile=2, chunk=3)
+XLA = Paging(page=PAGE, tile=2, chunk=3, wide=(2, 2))
 TPU, CUDNN = (XLA._replace(kernel=name, on_cpu=False) for name in ("tpu", "cudnn"))
 # Rows 0 to 3 share three pages, and rows 4 and 5 share one. Row 2 is idle.
 SHARED, LENGTHS = np.array([3, 3, 3, 3, 1, 1, 0]), np.array([25, 40, 0, 64, 9, 32, 1])
@@ -77,7 +77,7 @@ def test_only_tiles_that_hold_tokens_are_read_and_shared_ones_once(monkeypatch, 
 
     calls = []
     monkeypatch.setattr(paged, "_attend_tiles", counting)
-    attend(XLA._replace(chunk=1), jnp.float32, bundle, *case(1)).block_until_ready()
+    attend(XLA._replace(chunk=1, wide=(2, 1)), jnp.float32, bundle, *case(1)).block_until_ready()
     jax.effects_barrier()
     assert len(calls) == tiles
 

@@ -77,8 +77,8 @@ def _sweep(
     part: Partial,
 ) -> Partial:
     """Extends each query's `part` by the keys that it sees as one of the `readers`."""
-    page, tile = paging.page, paging.tile
-    chunk, attend = paging.chunk, _attend_tiles
+    page, attend = paging.page, _attend_tiles
+    tile, chunk = paging.wide if readers.until[0].size > 1 else (paging.tile, paging.chunk)
     if paging.kernel == "cudnn":  # It wants as many entries in its table as the pool has pages.
         chunk, attend = len(pool[0]) // tile, paged_kernels.tiles_with_cudnn
 
