@@ -69,24 +69,11 @@ def interpreting_the_tpu():
         yield
 
 
-def cudnn_stand_in(
-    query, key, value, q_seqlen, kv_seqlen, page_table_k, page_table_v, mask_type, return_residual
-):
-    """Computes what cuDNN's paged attention is documented to, since it has no interpret mode."""
-    tables = page_table_k, page_table_v
-    layout = cudnn.AttentionLayout.BTNH
-    cudnn.check_layout(query, key, value, None, q_seqlen, kv_seqlen, None, None, *tables, layout)
-    assert (mask_type, return_residual) == (cudnn.MaskType.PADDING, True)
-    keys, values = (
-        jnp.float32(x[table[:, 0, :, 0]]).reshape(len(query), -1, *x.shape[2:])
-        for x, table in zip((key, value), tables, strict=True)
-    )
-    scores = jnp.einsum("btnh,bsnh->bnts", jnp.float32(query), keys)
-    scores = jnp.where(jnp.arange(keys.shape[1]) < kv_seqlen[:, None, None, None], scores, -jnp.inf)
-    mixed = jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(scores), values)
-    mixed *= jnp.arange(query.shape[1])[:, None, None] < q_seqlen[:, None, None, None]
-    return mixed.astype(query.dtype), jax.nn.logsumexp(scores, axis=-1)
+def cudnn_stand_in(*inputs, implementation, real=jax.nn.dot_product_attention, **settings):
+    """JAX's own XLA version of the call, in float32, since cuDNN has no interpret mode."""
+    assert implementation == "cudnn"
+    return real(*(x.astype(jnp.float32) for x in inputs), implementation="xla", **settings)
 
 
 def replacing_cudnn(kernel=cudnn_stand_in):
-    return mock.patch.object(cudnn, "paged_attention", kernel)
+    return mock.patch.object(jax.nn, "dot_product_attention", kernel)

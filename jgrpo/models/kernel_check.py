@@ -20,7 +20,7 @@ DESCRIPTIONS = {
     "tpu": "the fused TPU kernel",
     "gpu": "the fused GPU kernel",
 }
-_PAGED = {"tpu": "the TPU's ragged paged kernel", "cudnn": "cuDNN's paged kernel"}
+_PAGED = {"tpu": "the TPU's ragged paged kernel", "cudnn": "cuDNN"}
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 3e-2}
 
 
@@ -57,6 +57,7 @@ def _paged_differences(model: Decoder) -> Array:
     heads, size = arch.key_heads // model.layout.mesh.shape["tensor"], arch.head_size
     table = jax.random.permutation(jax.random.key(0), 12 * tile).reshape(4, -1)
     memory = KeyValues(*jax.random.normal(jax.random.key(1), (2, table.size, heads, page, size)))
+    memory = memory._replace(keys=memory.keys + 6)  # High scores show a rounded logsumexp.
     filled = np.array([1, tile, tile + 1, 3 * tile]) * page
 
     def attend(paging: Paging, until: Int[np.ndarray, "4 Q"]) -> Array:
@@ -69,7 +70,7 @@ def _paged_differences(model: Decoder) -> Array:
         shape = 4, heads, arch.heads // arch.key_heads, until.shape[1], size
         ends = jnp.asarray(until)
         lookup = Lookup(table, jnp.zeros_like(ends), ends, jnp.zeros(4, jnp.int32))
-        queries = jax.random.normal(jax.random.key(2), shape)
+        queries = jax.random.normal(jax.random.key(2), shape) + 1
         return attention.paged_attention(queries, pool, lookup, paging=paging).reshape(4, -1)
 
     cases = filled[:, None] - [[page - 1], [0], [1], [2]], filled[:, None] + np.arange(1 - page, 1)

@@ -65,15 +65,15 @@ def test_a_paged_kernel_that_does_not_run_gives_way(tiny_model, caplog, kernel):
     assert re.search("sampling attention falls back to XLA from .*: it does not run", caplog.text)
 
 
-def test_a_paged_kernel_with_a_wrong_logsumexp_gives_way(tiny_model, caplog):
-    def in_bits(*arguments, **settings):
+def test_a_paged_kernel_with_a_rounded_logsumexp_gives_way(tiny_model, caplog):
+    def rounding(*arguments, **settings):
         mixed, log_mass = emulation.cudnn_stand_in(*arguments, **settings)
-        return mixed, log_mass / jnp.log(2)
+        return mixed, jax.lax.reduce_precision(log_mass, exponent_bits=8, mantissa_bits=7)
 
     model = tiny_model[0].clone(
         dtype=jnp.bfloat16, paging=emulation.paging_for("cudnn")._replace(chunk=8)
     )
-    with emulation.replacing_cudnn(in_bits):
+    with emulation.replacing_cudnn(rounding):
         assert kernel_check.with_checked_paging(model).paging.kernel == "xla"
     assert "it differs from XLA's path" in caplog.text
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import jax
 from jax.experimental.buffer_callback import buffer_callback
 
-from jgrpo.engines.sampling import Sampling, round_up
+from jgrpo.engines.sampling import Sampling
 from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.hf.weights import narrowed_bytes
 from jgrpo.models.layout import device_bytes, zeros
@@ -45,7 +45,7 @@ def table_width(model: Decoder, sampling: Sampling) -> int:
 
 def _fewest_pages(model: Decoder, sampling: Sampling) -> int:
     """Enough for the longest sequence, and for the original of the page that it copies."""
-    return round_up(table_width(model, sampling) + 1, model.paging.pool_multiple)
+    return table_width(model, sampling) + 1
 
 
 def with_budget(
@@ -81,15 +81,15 @@ def with_budget(
 
 def page_count(model: Decoder, sampling: Sampling) -> int:
     """The pages of each replica: those in the budget, or fewer if it could never fill them."""
-    page, multiple = model.paging.page, model.paging.pool_multiple
+    page = model.paging.page
     slots = sampling.slots // model.layout.replicas
     prompts = min(sampling.max_prompts, 2 * slots)  # Some are prefilled before a slot is free.
     pages = prompts * math.ceil(sampling.max_prompt_tokens / page)
     pages += slots * math.ceil((page - 1 + sampling.max_new_tokens) / page)
-    pages = max(round_up(pages, multiple), _fewest_pages(model, sampling))
+    pages = max(pages, _fewest_pages(model, sampling))
     if sampling.cache_bytes is None:
         return pages
-    return min(pages, sampling.cache_bytes // _page_bytes(model) // multiple * multiple)
+    return min(pages, sampling.cache_bytes // _page_bytes(model))
 
 
 def shapes(model: Decoder, sampling: Sampling) -> Cache:

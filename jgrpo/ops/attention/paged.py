@@ -4,7 +4,6 @@ Each row's keys are cut into tiles of a few pages, and the tiles of all rows for
 works through that list a chunk at a time, so no row is padded to the length of another.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -36,23 +35,22 @@ def paged_attention(
 ) -> Float[Array, "B K R Q D"]:
     """Attends each row's queries to the cached tokens that `lookup` gives them.
 
-    The fused kernels take only causal masks, with `since` 0. XLA's path reads shared pages once
-    for up to `bundle` neighbouring rows.
+    The fused kernels take only causal masks, with `since` 0. Except on a TPU, shared pages are read
+    once for up to `bundle` neighbouring rows.
     """
     rows, _, _, length, size = queries.shape
     queries *= size**-0.5
     if paging.kernel == "tpu":
         return paged_kernels.on_tpu(queries, pool, lookup, paging)
-    if length > 1:  # A prefill has a mask within a tile, which cuDNN is not given.
-        paging = paging._replace(kernel="xla")
+    plain = paging._replace(kernel="xla")  # For tiles whose queries differ in what they see.
 
-    sweep, part = functools.partial(_sweep, paging, pool, queries), no_keys(queries.shape)
+    part = no_keys(queries.shape)
     table, since, until, shared = lookup
-    if paging.kernel == "xla" and bundle > 1:
-        part = sweep(_bundles(lookup, bundle, paging.page), part)
+    if bundle > 1:
+        part = _sweep(plain, pool, queries, _bundles(lookup, bundle, paging.page), part)
         since = jnp.maximum(since, shared[:, None] * paging.page)
     alone = _Readers(table, jnp.arange(rows)[:, None], since[:, None], until[:, None])
-    return normalise(sweep(alone, part))[0]
+    return normalise(_sweep(paging if length == 1 else plain, pool, queries, alone, part))[0]
 
 
 def _bundles(lookup: Lookup, size: int, page: int) -> _Readers:
@@ -77,10 +75,9 @@ def _sweep(
     part: Partial,
 ) -> Partial:
     """Extends each query's `part` by the keys that it sees as one of the `readers`."""
-    page, attend = paging.page, _attend_tiles
+    page = paging.page
+    attend = paged_kernels.tiles_with_cudnn if paging.kernel == "cudnn" else _attend_tiles
     tile, chunk = paging.wide if readers.until[0].size > 1 else (paging.tile, paging.chunk)
-    if paging.kernel == "cudnn":  # It wants as many entries in its table as the pool has pages.
-        chunk, attend = len(pool[0]) // tile, paged_kernels.tiles_with_cudnn
 
     sees_any = readers.since < readers.until
     end = jnp.where(sees_any, readers.until, 0).max(axis=(1, 2))

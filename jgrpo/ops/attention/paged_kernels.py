@@ -1,12 +1,10 @@
-"""Adapters to the paged attention kernels that come with JAX. Queries are already scaled.
+"""Adapters to the attention kernels that come with JAX. Queries are already scaled."""
 
-Each kernel is imported when it is used, so a JAX that has moved it fails only the start-up check.
-"""
-
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jgrpo.ops.attention.pages import Lookup, Paging, Pool
+from jgrpo.ops.attention.pages import Lookup, Paging, Pool, read_pages
 from jgrpo.ops.attention.tiles import Partial, no_keys
 
 _TPU_QUERY_BLOCK = 32
@@ -16,6 +14,7 @@ def on_tpu(
     queries: Float[Array, "B K R Q D"], pool: Pool, lookup: Lookup, paging: Paging
 ) -> Float[Array, "B K R Q D"]:
     """Ragged paged attention, in which a row's queries are the last `Q` of its tokens."""
+    # Imported here, so that a JAX which has moved it fails only the start-up check.
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
     rows, heads, group, length, size = queries.shape
@@ -49,23 +48,22 @@ def tiles_with_cudnn(
 
     The query heads of a key head stand in for a sequence of queries, so its keys are read once.
     """
-    from jax._src.cudnn import fused_attention_stablehlo as cudnn  # It has no public name.
-
-    (keys, values), (count, _, _, group, *_) = pool, queries.shape
-    table = pages[:, None, :, None]
-    mixed, log_mass = cudnn.paged_attention(
+    _, _, heads, _, _, size = queries.shape
+    keys, values = (x.swapaxes(1, 2) for x in read_pages(pool, pages, heads=heads, size=size))
+    results = jax.nn.dot_product_attention(
         queries[:, 0, :, :, 0].swapaxes(1, 2).astype(keys.dtype),
         keys,
         values,
-        q_seqlen=jnp.full(count, group, jnp.int32),
-        kv_seqlen=jnp.clip(until.ravel(), 1, pages.shape[1] * keys.shape[1]),
-        page_table_k=table,
-        page_table_v=table,
-        mask_type=cudnn.MaskType.PADDING,
+        scale=1.0,
+        key_value_seq_lengths=jnp.clip(until.ravel(), 1, keys.shape[1]),
+        implementation="cudnn",
         return_residual=True,
     )
+    # JAX rounds the logsumexp to the inputs' dtype. XLA may cancel that against this cast, and the
+    # start-up check refuses the kernel if it does not.
+    mixed, log_mass = (x.astype(jnp.float32).swapaxes(1, 2)[:, None, :, :, None] for x in results)
     # A normalised result is a partial one with a mass of 1, whose peak is the logsumexp.
-    part = mixed.swapaxes(1, 2)[:, None, :, :, None], log_mass[:, None, :, :, None, None], 1.0
+    part = mixed, log_mass[..., None], 1.0
     is_used = until[..., None, None, None] > 0
     pairs = zip(part, no_keys(queries.shape), strict=True)
     return Partial(*(jnp.where(is_used, x, nothing) for x, nothing in pairs))

@@ -26,16 +26,11 @@ class Paging(NamedTuple):
     kernel: Literal["xla", "tpu", "cudnn"] = "xla"
     page: int = 8  # Tokens in a page.
     tile: int = 4  # Pages of one sequence that are read together.
-    chunk: int = 32  # Tiles that the XLA path reads together, from any sequences.
+    chunk: int = 32  # Tiles that are read together, from any sequences.
     # `tile` and `chunk` where several queries read a tile. Their results cost more to merge.
     wide: tuple[int, int] = 12, 8
     prefill: int = 32  # Pages that one prefill call fills on each replica.
     on_cpu: bool = True
-
-    @property
-    def pool_multiple(self) -> int:
-        """A pool's number of pages must be a multiple of this."""
-        return self.tile if self.kernel == "cudnn" else 1
 
 
 class Lookup(NamedTuple):
