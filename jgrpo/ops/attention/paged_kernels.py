@@ -63,7 +63,7 @@ def tiles_with_cudnn(
     # start-up check refuses the kernel if it does not.
     mixed, log_mass = (x.astype(jnp.float32).swapaxes(1, 2)[:, None, :, :, None] for x in results)
     # A normalised result is a partial one with a mass of 1, whose peak is the logsumexp.
-    part = mixed, log_mass[..., None], 1.0
+    part = mixed, log_mass[..., None], jnp.ones(())
     is_used = until[..., None, None, None] > 0
     pairs = zip(part, no_keys(queries.shape), strict=True)
     return Partial(*(jnp.where(is_used, x, nothing) for x, nothing in pairs))
