@@ -72,8 +72,7 @@ class Replica:
     def has_room(self, draft: Draft) -> bool:
         shared = (len(draft.request.prompt) - 1) // self.table.size
         needed = self.missing(draft.request) + self._pages_after(draft, _HEADROOM) - shared
-        promised = sum(self._pages_after(d, _HEADROOM) - len(d.pages) for d in self.running)
-        return needed + promised <= self.table.free
+        return needed + self._growth(_HEADROOM) <= self.table.free
 
     def cache_prompt(self, request: Request) -> list[int]:
         if request.id not in self.prompts:
@@ -111,7 +110,7 @@ class Replica:
     def grow(self) -> list[Draft]:
         """Gives each response the pages for a burst. Returns those that had to give theirs back."""
         preempted = []
-        while sum(self._pages_after(d, 1) - len(d.pages) for d in self.running) > self.table.free:
+        while self._growth(1) > self.table.free:
             if self.prompts:
                 self.drop_prompts()
             else:
@@ -124,6 +123,10 @@ class Replica:
     def _pages_after(self, draft: Draft, bursts: int) -> int:
         generated = min(len(draft.tokens) + bursts * self._burst, draft.limit)
         return math.ceil((len(draft.request.prompt) - 1 + generated) / self.table.size)
+
+    def _growth(self, bursts: int) -> int:
+        """The pages that the running responses still lack for this many bursts."""
+        return sum(self._pages_after(draft, bursts) - len(draft.pages) for draft in self.running)
 
     def _extend(self, draft: Draft) -> None:
         draft.pages += [
