@@ -222,6 +222,8 @@ def test_the_budget_is_the_free_memory_or_the_setting(tiny_model):
     assert size(long) == pytest.approx(2**23, rel=0.02)
     assert size(long, others=2**23) == pytest.approx(2**22, rel=0.02)
     assert size(long, 2**-9) == 2**21
+    on_host = cache.with_budget(model, long, None, jax.device_get(params))
+    assert on_host == cache.with_budget(model, long, None, params)
     assert size(SAMPLING, 1) == size(SAMPLING) < 2**18  # Its slots could not fill more.
     assert size(long, others=2**24) == 503 * 8 * 2 * 2 * 16 * 4
     with pytest.raises(InputError, match=r"response of 4,000; set it to 0\.001 or more"):

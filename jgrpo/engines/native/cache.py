@@ -64,6 +64,7 @@ def with_budget(
     least = _fewest_pages(model, sampling) * _page_bytes(model)
     if gibibytes is None:
         layout = model.layout
+        params = layout.describe_params(params)  # A caller's weights may be NumPy arrays.
         logits = 4 * sampling.slots // layout.replicas * model.architecture.vocab_size
         taken = device_bytes(params) + narrowed_bytes(model, params) + _LOGIT_COPIES * logits
         capacity = capacity or min(hosts.gather_over(layout.mesh, runtime.capacity()))
