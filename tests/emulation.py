@@ -1,4 +1,4 @@
-"""What it takes to lower and to run the paged attention kernels without their hardware."""
+"""What it takes to lower and to run the attention kernels without their hardware."""
 
 import contextlib
 import sys

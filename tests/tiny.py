@@ -1,13 +1,10 @@
 """A random model small enough to train in a test, and plain references to compare with."""
 
-import contextlib
-import importlib.util
 import json
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 import tokenizers
 import transformers
 
@@ -131,28 +128,11 @@ def sorted_support(logits, distribution):
     )
 
 
-@contextlib.contextmanager
-def pretend_to_have_a_gpu():
-    """Names an H100 as the device, since newer versions of JAX ask which GPU to lower Triton for.
-
-    From 0.12.2 on JAX has no Triton, and the `with` block must then raise jgrpo's error that says
-    what to install.
-    """
-    device = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
-    has_triton = importlib.util.find_spec("jax.experimental.pallas.triton")
-    refusal = pytest.raises(NotImplementedError, match="back end; install jgrpo's cuda extra")
-    with (
-        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)),
-        contextlib.nullcontext() if has_triton else refusal,
-    ):
-        yield
-
-
 def export_for(platform, jitted, *arguments):
     """Returns a jitted function's StableHLO text, for a platform that need not be present."""
     # JAX promises no stable format for these kernels, which matters only to a saved program.
-    kernels = "__gpu$xla.gpu.triton", "__cudnn$fmhaSoftmax"
-    unchecked = [jax.export.DisabledSafetyCheck.custom_call(name) for name in kernels]
+    kernels = "Softmax", "ScaleBiasSoftmax", "ScaleBiasSoftmaxBackward"
+    unchecked = [jax.export.DisabledSafetyCheck.custom_call(f"__cudnn$fmha{k}") for k in kernels]
     export = jax.export.export(jitted, platforms=[platform], disabled_checks=unchecked)
     return export(*arguments).mlir_module()
 

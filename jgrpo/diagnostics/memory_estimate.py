@@ -21,7 +21,7 @@ from jgrpo.training.setup.grpo import GrpoSetup
 from jgrpo.training.setup.residents import Residents
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
-_FUSED_CALLS = ("tpu_custom_call", "xla.gpu.triton", "triton_kernel_call", "__cudnn$fmha")
+_FUSED_CALLS = ("tpu_custom_call", "__cudnn$fmha")
 
 
 class Program(NamedTuple):

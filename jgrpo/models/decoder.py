@@ -213,14 +213,13 @@ def _attend_in_pack(
     visible_until: Int[Array, "B T"],
 ) -> tuple[Float[Array, "B K R T D"], KeyValues]:
     """Runs `pack_attention` on each device's shard, so each skips the tiles its packs mask out."""
-    attend = functools.partial(pack_attention, kernel=kernel)
-    if layout.mesh.size > 1:
-        heads = layout.sharding_of(queries, "rows", "heads").spec
-        specs = heads, heads, layout.sharding_of(visible_until, "rows").spec
-        attend = jax.shard_map(
-            attend, mesh=layout.mesh, in_specs=specs, out_specs=heads, check_vma=False
-        )
-    return attend(queries, memory, visible_until), memory
+    # An axis of size 1, such as a single pack's, stays unsharded.
+    rows = "rows" if len(queries) > 1 else None
+    heads = rows, "heads"
+    attend = layout.on_each_device(
+        lambda *inputs: (pack_attention(*inputs, kernel=kernel),), (heads, heads, (rows,)), (heads,)
+    )
+    return *attend(queries, memory, visible_until), memory
 
 
 def forward(

@@ -15,13 +15,9 @@ from jgrpo.ops.attention import Kernel, KeyValues, Lookup, Paging, pack_attentio
 from jgrpo.system import hosts, log
 from jgrpo.system.errors import first_line
 
-DESCRIPTIONS = {
-    "xla": "blockwise XLA",
-    "tpu": "the fused TPU kernel",
-    "gpu": "the fused GPU kernel",
-}
-_PAGED = {"tpu": "the TPU's ragged paged kernel", "cudnn": "cuDNN"}
-_TOLERANCES = {"float32": 1e-3, "bfloat16": 3e-2}
+DESCRIPTIONS = {"xla": "blockwise XLA", "tpu": "the fused TPU kernel", "cudnn": "cuDNN"}
+PAGED_DESCRIPTIONS = DESCRIPTIONS | {"tpu": "the TPU's ragged paged kernel"}
+_TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 3e-2}
 
 
 def _masks(length: int) -> Int[np.ndarray, "2 length"]:
@@ -93,7 +89,7 @@ def try_paging(model: Decoder) -> tuple[bool, str]:
 def _try(differences: Callable[[], Array], dtype: DTypeLike) -> tuple[bool, str]:
     try:
         difference = np.max(np.asarray(differences()))
-    except Exception as error:  # Pallas, Mosaic, Triton and the driver raise different types.
+    except Exception as error:  # Pallas, Mosaic, cuDNN and the driver raise different types.
         cause = first_line(error)[:300]
         return False, f"it does not run ({type(error).__name__}: {cause})"
     agrees = bool(difference <= _TOLERANCES[jnp.dtype(dtype).name])
@@ -105,23 +101,25 @@ def with_checked_kernel(model: Decoder, length: int) -> Decoder:
     name = DESCRIPTIONS[model.kernel.name]
     if model.kernel.name == "xla":
         log.info("attention: %s", name)
-        return model
-    agrees, details = min(hosts.gather(try_kernel(model, length)))
-    if agrees:
-        log.info("attention: %s; %s", name, details)
-        return model
-    log.warning("attention falls back to blockwise XLA from %s: %s", name, details)
-    return model.clone(kernel=Kernel("xla"))
+    elif not _is_kept(model, "attention", name, try_kernel(model, length)):
+        return model.clone(kernel=Kernel("xla"))
+    return model
 
 
 @functools.cache
 def with_checked_paging(model: Decoder) -> Decoder:
     """Like `with_checked_kernel`, for the kernel that attends to the sampler's KV cache."""
-    if not (name := _PAGED.get(model.paging.kernel)):
+    name = PAGED_DESCRIPTIONS[kernel := model.paging.kernel]
+    if kernel == "xla" or _is_kept(model, "sampling attention", name, try_paging(model)):
         return model
-    agrees, details = min(hosts.gather_over(model.layout.mesh, try_paging(model)))
-    if agrees:
-        log.info("sampling attention: %s; %s", name, details)
-        return model
-    log.warning("sampling attention falls back to XLA from %s: %s", name, details)
     return model.clone(paging=model.paging._replace(kernel="xla"))
+
+
+def _is_kept(model: Decoder, role: str, name: str, outcome: tuple[bool, str]) -> bool:
+    """Whether a kernel passed its check on every host. One line says how it went."""
+    agrees, details = min(hosts.gather_over(model.layout.mesh, outcome))
+    if agrees:
+        log.info("%s: %s; %s", role, name, details)
+    else:
+        log.warning("%s falls back to blockwise XLA from %s: %s", role, name, details)
+    return agrees

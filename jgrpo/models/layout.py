@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -85,6 +86,20 @@ class Layout:
             return tree
         constrain = jax.lax.with_sharding_constraint
         return jax.tree.map(lambda x: constrain(x, self.sharding_of(x, *axes)), tree)
+
+    def on_each_device(self, function: Callable, inputs: tuple, outputs: tuple) -> Callable:
+        """Makes `function` run on a device's own shards, given the logical axes of its arrays.
+
+        `function` returns a tuple. An argument or a result may be a tree of arrays with one layout.
+        """
+        if self.mesh.size == 1:
+            return function
+        given, returned = (
+            tuple(self.sharding(*axes).spec for axes in side) for side in (inputs, outputs)
+        )
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=given, out_specs=returned, check_vma=False
+        )
 
     def place_output(self, y: Array, module: str) -> Array:
         """Constrains the `[B, T, features]` output of the named linear layer to its sharding."""

@@ -15,7 +15,7 @@ import psutil
 
 from jgrpo.ops.attention import Kernel, Paging
 from jgrpo.system import heap
-from jgrpo.system.errors import first_line
+from jgrpo.system.errors import InputError, first_line
 from jgrpo.system.userfiles import cache_home
 
 
@@ -79,8 +79,11 @@ def await_release(device: jax.Device) -> None:
 
 def compute_dtype(name: str, device: jax.Device) -> np.dtype:
     """Resolves `model.dtype`. An emulated bfloat16 is slower than float32, so `auto` avoids it."""
+    if name == "float16" and device.platform == "tpu":
+        raise InputError("a TPU does not multiply in float16; set model.dtype to bfloat16")
     if name == "auto":
-        name = "bfloat16" if _has_bfloat16(device) else "float32"
+        other = "float32" if device.platform == "cpu" else "float16"
+        name = "bfloat16" if _has_bfloat16(device) else other
     return jnp.dtype(name)
 
 
@@ -89,15 +92,20 @@ def attention_dtype(dtype: np.dtype, device: jax.Device) -> np.dtype:
     return jnp.dtype("float32") if device.platform == "cpu" else dtype
 
 
+def attention_kernel(setting: str, dtype: np.dtype, device: jax.Device) -> Kernel:
+    """Picks the update's attention kernel for the `model.attention` setting on this device."""
+    if setting == "auto" and device.platform == "tpu":
+        return Kernel("tpu")
+    suits_cudnn = _nvidia_generation(device) >= 8 and dtype != jnp.float32
+    return Kernel("cudnn" if setting == "auto" and suits_cudnn else "xla")
+
+
 def paging(setting: str, dtype: np.dtype, device: jax.Device) -> Paging:
-    """Picks the KV cache's kernel and sizes for the `model.attention` setting on this device."""
+    """Like `attention_kernel`, for the sampler's KV cache. It also picks the cache's sizes."""
     if device.platform == "cpu":
         return Paging()
-    plain = Paging("xla", page=64, tile=8, chunk=32, wide=(8, 32), prefill=32, on_cpu=False)
-    if setting == "auto" and device.platform == "tpu":
-        return plain._replace(kernel="tpu")
-    suits_cudnn = _nvidia_generation(device) >= 8 and dtype == jnp.bfloat16
-    return plain._replace(kernel="cudnn") if setting == "auto" and suits_cudnn else plain
+    kernel = attention_kernel(setting, dtype, device).name
+    return Paging(kernel, page=64, tile=8, chunk=32, wide=(8, 32), prefill=32, on_cpu=False)
 
 
 def capacity() -> int:
@@ -115,15 +123,6 @@ def narrower_widths(slots: int, max_new_tokens: int, mesh: jax.sharding.Mesh) ->
     if mesh.size > 1 or mesh.devices.flat[0].platform != "cpu" or max_new_tokens <= 64:
         return []
     return [width for width in (slots // 2, slots // 4, slots // 8) if width >= 8]
-
-
-def attention_kernel(setting: str, dtype: np.dtype, device: jax.Device) -> Kernel:
-    """Picks the attention kernel for the `model.attention` setting on this device."""
-    if setting == "auto" and device.platform == "tpu":
-        return Kernel("tpu")
-    # XLA runs Triton from Ampere on. In float32 the tiles overflow registers and shared memory.
-    suits_gpu = _nvidia_generation(device) >= 8 and dtype == jnp.bfloat16
-    return Kernel("gpu" if setting == "auto" and suits_gpu else "xla")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

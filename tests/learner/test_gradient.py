@@ -1,6 +1,5 @@
 """Shared-prompt packs against a reference that takes one sequence at a time."""
 
-import contextlib
 import dataclasses
 import functools
 
@@ -18,7 +17,7 @@ from jgrpo.models.layout import zeros
 from jgrpo.ops.attention import Kernel
 from jgrpo.ops.losses import Objective, Totals
 from jgrpo.ops.sampling import Distribution
-from tests import tiny
+from tests import emulation, tiny
 
 TEMPERATURE = 0.7
 
@@ -127,15 +126,22 @@ def test_memory_is_linear_in_the_length_of_a_pack(tiny_model):
     assert 2 < ratio <= 4.5
 
 
-@pytest.mark.parametrize(("kernel", "platform"), [("tpu", "tpu"), ("gpu", "cuda")])
-def test_the_update_lowers_for_accelerators(tiny_model, kernel, platform):
+@pytest.mark.parametrize(
+    ("kernel", "platform", "dtype", "remat", "expected"),
+    [
+        ("tpu", "tpu", "bfloat16", False, ["xbf16", "attention_to_memory"]),
+        ("cudnn", "cuda", "bfloat16", False, ["xbf16", "SoftmaxBackward"]),
+        ("cudnn", "cuda", "float16", True, ["xf16", "SoftmaxBackward"]),
+        ("xla", "cuda", "float16", False, ["xf16"]),
+    ],
+)
+def test_the_update_lowers_for_accelerators(tiny_model, kernel, platform, dtype, remat, expected):
     model, params = tiny_model
-    model = model.clone(dtype=jnp.bfloat16, attention_dtype=jnp.bfloat16, kernel=Kernel(kernel))
+    model = model.clone(dtype=dtype, attention_dtype=dtype, kernel=Kernel(kernel), remat=remat)
     accumulate = accumulator(PolicyModel(model, Distribution()), Objective())
-    with tiny.pretend_to_have_a_gpu() if kernel == "gpu" else contextlib.nullcontext():
-        batch = pack_shapes(length=32, rows=1), None, None, Totals(1, 1)
+    batch = pack_shapes(length=32, rows=1), None, None, Totals(1, 1)
+    with emulation.lowering():
         text = tiny.export_for(platform, accumulate, params, params, *batch)
-        assert "bf16" in text
-        assert "attention_to_memory" in text
-        # The barriers are a workaround for the CPU, and must not reach other platforms.
-        assert "optimization_barrier" not in text
+    assert all(part in text for part in expected)
+    # Without remat, the barriers are a workaround for the CPU, and must not reach other platforms.
+    assert ("optimization_barrier" in text) == remat

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from jgrpo.models import kernel_check
-from jgrpo.ops.attention import Kernel, fused
+from jgrpo.ops.attention import Kernel
 from jgrpo.system import runtime
 from tests import emulation
 
@@ -16,45 +16,50 @@ from tests import emulation
     ("platform", "capability", "kernel", "dtype"),
     [
         ("tpu", None, "tpu", "bfloat16"),
-        ("gpu", "7.5", "xla", "float32"),
-        ("gpu", "8.0", "gpu", "bfloat16"),
-        ("gpu", "12.0", "gpu", "bfloat16"),
+        ("gpu", "7.5", "xla", "float16"),
+        ("gpu", "8.0", "cudnn", "bfloat16"),
+        ("gpu", "12.0", "cudnn", "bfloat16"),
         ("gpu", "gfx942", "xla", "bfloat16"),
     ],
 )
 def test_what_a_device_gets(platform, capability, kernel, dtype):
     device = SimpleNamespace(platform=platform, compute_capability=capability)
     assert runtime.attention_kernel("auto", jnp.bfloat16, device).name == kernel
-    assert runtime.attention_kernel("auto", jnp.float32, device).name != "gpu"
+    assert runtime.attention_kernel("auto", jnp.float32, device).name != "cudnn"
     assert runtime.attention_kernel("xla", jnp.bfloat16, device).name == "xla"
     assert runtime.compute_dtype("auto", device) == dtype
-    assert runtime.paging("auto", jnp.bfloat16, device).kernel == kernel.replace("gpu", "cudnn")
+    assert runtime.paging("auto", jnp.bfloat16, device).kernel == kernel
     assert runtime.paging("auto", jnp.float32, device).kernel != "cudnn"
     assert runtime.paging("xla", jnp.bfloat16, device).kernel == "xla"
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@emulation.replacing_cudnn()
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_a_sound_kernel_is_kept(tiny_model, caplog, dtype):
     caplog.set_level(logging.INFO, "jgrpo")
-    model = tiny_model[0].clone(kernel=Kernel("gpu", interpret=True), attention_dtype=dtype)
+    model = tiny_model[0].clone(kernel=Kernel("cudnn"), attention_dtype=dtype)
     assert kernel_check.with_checked_kernel(model, 200) == model
-    assert "attention: the fused GPU kernel" in caplog.text
+    assert "attention: cuDNN; it differs" in caplog.text
 
 
-def test_a_kernel_that_does_not_run_gives_way(tiny_model, caplog):
-    assert (
-        kernel_check.with_checked_kernel(tiny_model[0].clone(kernel=Kernel("tpu")), 64)
-        == tiny_model[0]
-    )
-    assert "falls back to blockwise XLA from the fused TPU kernel: it does not run" in caplog.text
+@pytest.mark.parametrize(("kernel", "name"), [("tpu", "the fused TPU kernel"), ("cudnn", "cuDNN")])
+def test_a_kernel_that_does_not_run_gives_way(tiny_model, caplog, kernel, name):
+    model = tiny_model[0].clone(kernel=Kernel(kernel))
+    assert kernel_check.with_checked_kernel(model, 64) == tiny_model[0]
+    (line,) = caplog.text.splitlines()
+    assert f"falls back to blockwise XLA from {name}: it does not run" in line
 
 
 @pytest.mark.parametrize(("factor", "length"), [(1.01, 70), (jnp.nan, 71)])
-def test_a_kernel_with_a_wrong_gradient_gives_way(tiny_model, caplog, monkeypatch, factor, length):
-    spoilt = fused._TO_MEMORY._replace(finish=lambda sums: (sums[0], sums[1] * factor))
-    monkeypatch.setattr(fused, "_TO_MEMORY", spoilt)
-    model = tiny_model[0].clone(kernel=Kernel("gpu", interpret=True))
-    assert kernel_check.with_checked_kernel(model, length).kernel == Kernel("xla")
+def test_a_kernel_with_a_wrong_gradient_gives_way(tiny_model, caplog, factor, length):
+    spoil = jax.custom_gradient(lambda x: (x, lambda gradient: gradient * factor))
+
+    def spoilt(queries, keys, values, **settings):
+        return emulation.cudnn_stand_in(queries, keys, spoil(values), **settings)
+
+    model = tiny_model[0].clone(kernel=Kernel("cudnn"))
+    with emulation.replacing_cudnn(spoilt):
+        assert kernel_check.with_checked_kernel(model, length).kernel == Kernel("xla")
     assert "it differs from XLA's path" in caplog.text
 
 
@@ -62,7 +67,7 @@ def test_a_kernel_with_a_wrong_gradient_gives_way(tiny_model, caplog, monkeypatc
 def test_a_paged_kernel_that_does_not_run_gives_way(tiny_model, caplog, kernel):
     model = tiny_model[0].clone(dtype=jnp.bfloat16, paging=emulation.paging_for(kernel))
     assert kernel_check.with_checked_paging(model).paging == emulation.paging_for("xla")
-    assert re.search("sampling attention falls back to XLA from .*: it does not run", caplog.text)
+    assert re.search("sampling attention falls back to .* it does not run", caplog.text)
 
 
 def test_a_paged_kernel_with_a_rounded_logsumexp_gives_way(tiny_model, caplog):

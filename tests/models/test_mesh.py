@@ -27,7 +27,7 @@ from jgrpo.ops.attention import Kernel
 from jgrpo.ops.losses import Objective, Totals
 from jgrpo.ops.sampling import Distribution
 from jgrpo.system import InputError
-from tests import tiny
+from tests import emulation, tiny
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 DISTRIBUTION = Distribution(temperature=0.8, top_p=0.9)
@@ -81,13 +81,14 @@ def bytes_on_a_device(tree):
     return sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(tree))
 
 
+@emulation.replacing_cudnn()
 @pytest.mark.parametrize(
     ("mesh", "kernel"),
     [
         slow("8x1x1", Kernel()),
         slow("1x8x1", Kernel()),
         ("2x2x2", Kernel()),
-        slow("2x2x2", Kernel("gpu", 16, interpret=True)),
+        slow("2x2x2", Kernel("cudnn", 16)),
     ],
 )
 def test_a_mesh_gives_one_devices_loss_and_gradient(tiny_folder, mesh, kernel):

@@ -1,5 +1,5 @@
-import contextlib
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,8 @@ import pytest
 from jgrpo.ops.attention import Kernel, KeyValues, pack_attention
 from jgrpo.ops.masks import attention_mask
 from jgrpo.ops.rope import rotate, rotation_at
-from tests.tiny import export_for, pretend_to_have_a_gpu
+from tests import emulation
+from tests.tiny import export_for
 
 
 def normal(seed, *shape):
@@ -35,7 +36,7 @@ def test_pack_attention_sees_what_is_visible(call):
 KERNELS = {
     "xla": Kernel("xla", 16),
     "tpu": Kernel("tpu", 16, interpret=True),
-    "gpu": Kernel("gpu", 16, interpret=True),
+    "cudnn": Kernel("cudnn", 16),
 }
 
 
@@ -70,7 +71,10 @@ def masks(seed, length):
     return np.int32([packed, np.clip(index + spans, 0, length)])
 
 
-@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-5), ("bfloat16", 6e-2)])
+@emulation.replacing_cudnn()
+@pytest.mark.parametrize(
+    ("dtype", "bound"), [("float32", 1e-5), ("float16", 1e-2), ("bfloat16", 6e-2)]
+)
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_each_kernel_matches_dense_attention_in_both_passes(kernel, dtype, bound):
     for seed in range(2):
@@ -84,6 +88,7 @@ def test_each_kernel_matches_dense_attention_in_both_passes(kernel, dtype, bound
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=bound)
 
 
+@emulation.replacing_cudnn()
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_hidden_blocks_are_not_read(kernel):
     """A NaN spreads through any tile that is read, even if masked, so it reveals such reads."""
@@ -98,15 +103,39 @@ def test_hidden_blocks_are_not_read(kernel):
     assert all(np.isfinite(x[..., 32:, :]).all() for x in (result, d_queries, d_memory))
 
 
+def test_cudnn_is_given_only_the_keys_that_a_block_sees():
+    def recording(*inputs, **settings):
+        jax.debug.callback(lambda n: lengths.extend(n.tolist()), settings["key_value_seq_lengths"])
+        return emulation.cudnn_stand_in(*inputs, **settings)
+
+    lengths, (queries, memory, _) = [], arrays(0, 64)
+    # A prompt of 5 tokens with responses of 27, 16 and 16, and a row of padding.
+    visible_until = np.int32([np.repeat([64, 32, 48, 64], [5, 27, 16, 16]), np.arange(1, 65)])
+    with emulation.replacing_cudnn(recording):
+        pack_attention(queries, KeyValues(*memory), visible_until, kernel=KERNELS["cudnn"])
+    jax.effects_barrier()
+    assert (lengths[::2], lengths[1::2]) == ([16, 32, 5 + 16, 5 + 16], [16] * 4)
+
+
+def lowered(name, platform, dtype, length):
+    queries, memory, cotangent = arrays(0, length)
+    with emulation.lowering():
+        inputs = queries, memory, masks(0, length), cotangent
+        return export_for(platform, both_passes, Kernel(name), dtype, *inputs)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("name", "platform"), [("gpu", "cuda"), ("tpu", "tpu")])
-def test_the_fused_kernels_lower(name, platform, dtype):
-    queries, memory, cotangent = arrays(0, 600)
-    with pretend_to_have_a_gpu() if name == "gpu" else contextlib.nullcontext():
-        inputs = queries, memory, masks(0, 600), cotangent
-        text = export_for(platform, both_passes, Kernel(name), dtype, *inputs)
-        assert text.count("stablehlo.custom_call") == 3
-        assert {"gpu": "triton", "tpu": "tpu_custom_call"}[name] in text
+def test_the_tpu_kernels_lower(dtype):
+    assert lowered("tpu", "tpu", dtype, 600).count("custom_call @tpu_custom_call") == 3
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_cudnn_lowers_to_one_call_a_pass_and_keeps_nothing_quadratic(dtype):
+    text = lowered("cudnn", "cuda", dtype, 7168)
+    calls = re.findall(r"@.?__cudnn\$fmha(\w+)", text)
+    assert sorted(calls) == ["ScaleBiasSoftmax", "ScaleBiasSoftmaxBackward"]
+    assert "tensor<7x2x1024x" in text  # What the loop keeps has an axis for its 7 blocks...
+    assert not re.search(r"tensor<7x[\dx]*7168x", text)  # ...and none for all the keys.
 
 
 def test_rope_turns_pairs_half_a_head_apart(call):

@@ -5,8 +5,7 @@ Their rows are split evenly among the replicas, and a row's page numbers are its
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, Generic, NamedTuple
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -106,18 +105,6 @@ def _bundle(sampling: Sampling, rows: Rows) -> int:
     return together if length == 1 and together in _BUNDLES else 1
 
 
-def _on_each_device(model: Decoder, function: Callable, inputs: tuple, outputs: Any) -> Callable:
-    """Makes `function` run on a device's own shards. Arrays are described by their logical axes."""
-    if model.layout.mesh.size == 1:
-        return function
-    specs = [
-        tuple(model.layout.sharding(*axes).spec for axes in side) for side in (inputs, outputs)
-    ]
-    return jax.shard_map(
-        function, mesh=model.layout.mesh, in_specs=specs[0], out_specs=specs[1], check_vma=False
-    )
-
-
 def _feed(
     model: Decoder, sampling: Sampling, params: Params, cache: Cache, rows: Rows
 ) -> tuple[Hidden, Cache]:
@@ -139,7 +126,9 @@ def _feed(
 
     def attend(queries: Array, new: KeyValues, context: tuple) -> tuple[Array, Pool]:
         heads, slots = ("slots", "heads"), ("slots",)
-        sharded = _on_each_device(model, locally, (heads, heads, AXES, slots, slots), (heads, AXES))
+        sharded = model.layout.on_each_device(
+            locally, (heads, heads, AXES, slots, slots), (heads, AXES)
+        )
         return sharded(queries, new, *context)
 
     lookup = _lookup(rows, positions, sampling, page)
@@ -158,7 +147,7 @@ def copy(model: Decoder, cache: Cache, sources: Int[Array, "S"], targets: Int[Ar
     def locally(cache: Cache, sources: Array, targets: Array) -> tuple[Cache]:
         return ([copy_pages(pool, sources, targets) for pool in cache],)
 
-    sharded = _on_each_device(model, locally, (AXES, ("slots",), ("slots",)), (AXES,))
+    sharded = model.layout.on_each_device(locally, (AXES, ("slots",), ("slots",)), (AXES,))
     return sharded(cache, sources, targets)[0]
 
 

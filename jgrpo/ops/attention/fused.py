@@ -1,10 +1,10 @@
-"""Attention's forward and backward passes as Pallas kernels, written once for TPU and GPU.
+"""Attention's forward and backward passes as Pallas kernels for the TPU.
 
 Each kernel is a `Sweep`. The forward pass and the queries' gradient hold a block of queries and
 loop over the keys. The keys' and values' gradient holds a block of keys and loops over the queries.
 """
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +62,6 @@ _TO_MEMORY = Sweep(
 
 
 class Passes(NamedTuple):
-    hardware: Literal["tpu", "gpu"]
     block: int
     interpret: bool
 
@@ -95,8 +94,7 @@ class Passes(NamedTuple):
         return d_queries.reshape(queries.shape), d_keys, d_values
 
     def _run(self, sweep: Sweep, held: tuple, visited: tuple, needed: Array) -> list[Array]:
-        run = sweeps.on_tpu if self.hardware == "tpu" else sweeps.on_gpu
-        return run(sweep, held, visited, tiles.visits(needed), interpret=self.interpret)
+        return sweeps.on_tpu(sweep, held, visited, tiles.visits(needed), interpret=self.interpret)
 
 
 def _by_head(x: Float[Array, "B K R *rest"]) -> Float[Array, "B H *rest"]:

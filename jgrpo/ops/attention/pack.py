@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jgrpo.ops.attention import blockwise, fused
+from jgrpo.ops.attention import blockwise, cudnn, fused
 from jgrpo.ops.attention.tiles import KeyValues
 
-_BLOCKS = {"xla": 256, "tpu": 512, "gpu": 64}
+_BLOCKS = {"xla": 256, "tpu": 512, "cudnn": 1024}
 
 
 class Kernel(NamedTuple):
-    name: Literal["xla", "tpu", "gpu"] = "xla"
-    block: int | None = None  # The side of a tile, in tokens. None picks the kernel's default.
-    interpret: bool = False  # Emulates a fused kernel, so that it runs without its hardware.
+    name: Literal["xla", "tpu", "cudnn"] = "xla"
+    block: int | None = None  # The queries in a tile. None picks the kernel's default.
+    interpret: bool = False  # Emulates the TPU's kernel, so that it runs without a TPU.
 
 
 def pack_attention(
@@ -29,20 +29,20 @@ def pack_attention(
     """Attends query `q` to the keys `k` with `k <= q < visible_until[k]`; zeros if it has none."""
     length, size = queries.shape[-2:]
     block = kernel.block or _BLOCKS[kernel.name]
-    if kernel.name == "xla":  # XLA takes any block size, so split the length evenly.
+    if kernel.name != "tpu":  # The others take any block size, so split the length evenly.
         block = -(-length // -(-length // block))
-    # A side of a Triton tile must be a power of two, and at least 16.
-    padded_size = max(16, 1 << (size - 1).bit_length()) if kernel.name == "gpu" else size
+    multiple = 8 if kernel.name == "cudnn" else 1
+    block += -block % multiple
 
     def pad(x: Array) -> Array:
-        return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -length % block), (0, padded_size - size)])
+        return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -length % block), (0, -size % multiple)])
 
-    mixed = _attend(
-        kernel._replace(block=block),
-        pad(queries * size**-0.5),
-        jax.tree.map(pad, memory),
-        jnp.pad(visible_until, [(0, 0), (0, -length % block)]),
-    )
+    until = jnp.pad(visible_until, [(0, 0), (0, -length % block)])
+    inputs = pad(queries * size**-0.5), jax.tree.map(pad, memory), until
+    if kernel.name == "cudnn":
+        mixed = cudnn.attend(*inputs, block=block)
+    else:
+        mixed = _attend(kernel._replace(block=block), *inputs)
     return mixed[..., :length, :size]
 
 
@@ -50,7 +50,7 @@ def _passes(kernel: Kernel) -> blockwise.Passes | fused.Passes:
     assert kernel.block
     if kernel.name == "xla":
         return blockwise.Passes(kernel.block)
-    return fused.Passes(kernel.name, kernel.block, kernel.interpret)
+    return fused.Passes(kernel.block, kernel.interpret)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,11 +1,10 @@
-"""Running a sweep, which is a fold over tiles, as one Pallas kernel on a TPU or a GPU.
+"""Running a sweep, which is a fold over tiles, as one Pallas kernel on a TPU.
 
 For each row and head, the kernel keeps one block of the `held` arrays and loops over blocks of the
 `visited` arrays. Arrays are `[B, heads, T, D]`, or `[B, heads, T]` with one number per token. If an
 array has fewer heads than the others, each of its heads serves several adjacent ones.
 """
 
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -123,58 +122,6 @@ def on_tpu(
         interpret=tpu.InterpretParams() if interpret else False,
         name=sweep.name,
     )(visits.order.ravel(), visits.total.ravel(), kept, others)
-
-
-def on_gpu(
-    sweep: Sweep, held: Sequence[Array], visited: Sequence[Array], visits: Visits, interpret: bool
-) -> list[Array]:
-    """Runs a sweep as one Triton program per held block, which loops over the blocks it visits."""
-    from jax.experimental import pallas as pl
-
-    options = None if interpret else _triton_options()
-    sizes = _sizes(sweep, held, visited, visits)
-    block = sizes.block
-
-    def spec(x: Any, is_held: bool) -> pl.BlockSpec:
-        def index(i: Array, head: Array, row: Array) -> tuple:
-            return (row, sizes.head_of(x, head), i if is_held else 0, 0)[: x.ndim]
-
-        return pl.BlockSpec((None, None, block if is_held else x.shape[2], *x.shape[3:]), index)
-
-    def kernel(order: Any, total: Any, kept: list, others: list, *results: Any) -> None:
-        i, row = pl.program_id(0), pl.program_id(2)
-        loaded = [x if x.ndim == 2 else x[:, None] for x in _load(kept)]
-
-        def step(n: Array, sums: tuple) -> tuple:
-            j = order[row, i, n]
-            seen = [ref[pl.ds(j * block, block)] for ref in others]
-            seen = [x if x.ndim == 2 else x[None, :] for x in seen]
-            return sweep.step(sums, sizes.tile(loaded, seen, i, j))
-
-        sums = jax.lax.fori_loop(0, total[row, i], step, sweep.start(kept[0].shape))
-        _store(results, sweep.finish(sums))
-
-    whole = pl.BlockSpec()
-    return pl.pallas_call(
-        kernel,
-        sizes.results,
-        grid=(sizes.blocks, sizes.heads, sizes.rows),
-        in_specs=[whole, whole, [spec(x, True) for x in held], [spec(x, False) for x in visited]],
-        out_specs=[spec(x, True) for x in sizes.results],
-        compiler_params=options,
-        interpret=interpret,
-        name=sweep.name,
-    )(*visits, list(held), list(visited))
-
-
-def _triton_options() -> Any:
-    try:
-        triton = importlib.import_module("jax.experimental.pallas.triton")
-    except ImportError:
-        raise NotImplementedError(
-            f"JAX {jax.__version__} has no Triton back end; install jgrpo's cuda extra"
-        ) from None
-    return triton.CompilerParams(num_warps=4, num_stages=2)
 
 
 def _load(refs: Sequence[Any]) -> list[Array]:
