@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Float
@@ -147,6 +148,9 @@ class Policy(struct.PyTreeNode):
         model, chunk = self._static.setup.model, self._static.setup.logit_chunk
         if len(packs.tokens) % (replicas := model.layout.replicas):
             raise InputError(f"on this mesh, pack with rows={replicas} or a multiple of it")
+        if model.dtype == jnp.float16 and self._static.config.model.dtype == "auto":
+            # A caller who has not asked for float16 does not scale the loss, as its gradient needs.
+            model = model.clone(dtype=jnp.float32, attention_dtype=jnp.float32)
         scorer = gradient.PolicyModel(
             model, _distribution("rollout", temperature, top_p, top_k), chunk
         )

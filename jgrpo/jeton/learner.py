@@ -28,7 +28,7 @@ class Learner:
     ) -> None:
         self._settings, self._packer, self._mode = settings, packer, settings.config.mode
         layout, self._size = settings.model.layout, settings.model.architecture.hidden_size
-        self.descent = Descent(layout, optimizer, accumulator(settings), frozen)
+        self.descent = Descent(settings.model, optimizer, accumulator(settings), frozen)
 
         def feed(example: Any) -> Feed:
             shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), example)

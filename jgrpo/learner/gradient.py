@@ -129,19 +129,23 @@ def accumulator_of(model: Decoder, loss: Callable[..., Shares]) -> jax.stages.Wr
     """Jits a function that adds a micro-batch's gradient of `loss(params, *batch)` to a sum.
 
     The function takes `params`, the running `gradient` (which is donated) and the batch. It returns
-    the new sum and the `Shares`. Parameters that are missing from `gradient` are frozen.
+    the new sum and the `Shares`. Parameters that are missing from `gradient` are frozen. With
+    a `scale`, the backward pass works on that multiple of the loss.
     """
     layout = model.layout
 
-    def accumulate(params: Params, gradient: Params, *batch: Any) -> tuple[Params, Shares]:
+    def accumulate(
+        params: Params, gradient: Params, *batch: Any, scale: float = 1.0
+    ) -> tuple[Params, Shares]:
         def loss_of(trained: Params) -> tuple[Array, Shares]:
             shares = loss(overlay(params, trained), *batch)
-            return shares["loss"], shares
+            return shares["loss"] * scale, shares
 
         leaves = flatten_dict(params)
         trained = unflatten_dict({path: leaves[path] for path in flatten_dict(gradient)})
         part, shares = jax.grad(loss_of, has_aux=True)(trained)
-        return layout.place_params(jax.tree.map(jnp.add, gradient, part)), layout.place(shares)
+        gradient = jax.tree.map(lambda total, x: total + x / scale, gradient, part)
+        return layout.place_params(gradient), layout.place(shares)
 
     options = runtime.compiler_options(layout.device, saves_memory=model.remat)
     return jax.jit(accumulate, donate_argnames="gradient", compiler_options=options)

@@ -47,7 +47,9 @@ class Updater:
         teacher: Teacher | None = None,
     ) -> None:
         self._policy, self._reference, layout = policy, reference, policy.model.layout
-        self.descent = Descent(layout, optimizer, accumulator(policy, objective), frozen or {})
+        self.descent = Descent(
+            policy.model, optimizer, accumulator(policy, objective), frozen or {}
+        )
         self._config, self._pack_length, self._teacher = config, pack_length, teacher
         self._top_fraction = objective.top_entropy_fraction
         self._rows = config.microbatch_rows(layout.replicas)

@@ -10,7 +10,7 @@ import numpy as np
 import transformers
 from jaxtyping import Float
 
-from jgrpo.system import InputError
+from jgrpo.system import InputError, log
 from jgrpo.system.userfiles import read_json
 
 
@@ -20,6 +20,7 @@ class Family(NamedTuple):
     model_class: str  # The only entry allowed in the config's `architectures`.
     switches: Callable[[Any], dict[str, bool]]  # Maps the config to `Architecture`'s switches.
     unsupported: tuple[str, ...] = ()  # Fields that must be unset, besides `_FIXED_FIELDS`.
+    overflows_float16: bool = False  # Whether some of the family's models are known to.
 
 
 def _biases(config: Any) -> dict[str, bool]:
@@ -30,7 +31,7 @@ FAMILIES = {
     "llama": Family(
         "LlamaForCausalLM", lambda c: _biases(c) | {"mlp_bias": c.mlp_bias}, ("sliding_window",)
     ),
-    "qwen2": Family("Qwen2ForCausalLM", lambda _: {"qkv_bias": True}),
+    "qwen2": Family("Qwen2ForCausalLM", lambda _: {"qkv_bias": True}, overflows_float16=True),
     "qwen3": Family("Qwen3ForCausalLM", lambda c: _biases(c) | {"qk_norm": True}),
 }
 
@@ -98,6 +99,16 @@ def read_architecture(folder: Path) -> Architecture:
         tied=config.tie_word_embeddings,
         **family.switches(config),
     )
+
+
+def warn_of_overflow(folder: Path, key: str) -> None:
+    """For a model that is to run in float16. `key` is the setting that names it."""
+    if FAMILIES[kind := read_json(folder / "config.json")["model_type"]].overflows_float16:
+        log.warning(
+            "%s is a %s model, and some of those overflow in float16; if the logits or the loss "
+            "are not finite, set model.dtype=float32",
+            *(key, kind),
+        )
 
 
 def _supported_family(fields: dict[str, Any], path: Path) -> Family:

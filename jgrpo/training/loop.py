@@ -19,6 +19,8 @@ def train_steps(
     recorder: Recorder,
 ) -> Boundary:
     """Trains from `at` to the last step. If it is stopped, it saves the last step it finished."""
+    if learner.descent.scale and at.loss_scale:
+        learner.descent.scale = at.loss_scale
     try:
         if not cadence.is_last(at.step) or recorder.owes_evaluation(at):
             engine.set_weights(learner.descent.weights(at.state), at.step)
@@ -35,7 +37,7 @@ def train_steps(
                 # groups -> packs -> host callback -> update
                 state, metrics = learner.learn(at.state, batch, step, rate)
                 metrics |= {"learning_rate": rate, "time/step": time.perf_counter() - started}
-                at = Boundary(step, state, source.get_state(), metrics)
+                at = Boundary(step, state, source.get_state(), metrics, learner.descent.scale)
                 recorder.call_back(at, batch)  # The user's callbacks may make this step the last.
                 heap.trim_if_grown()
 

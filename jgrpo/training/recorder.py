@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jgrpo.learner.descent import DivergedError
+from jgrpo.learner.loss_scale import LossScale
 from jgrpo.learner.optimizer import TrainState
 from jgrpo.rollout.evaluation import Evaluation
 from jgrpo.rollout.metrics import Metrics
@@ -32,6 +33,7 @@ class Boundary(NamedTuple):
     # This step's metrics. They are logged after its checkpoint and evaluation, so a resume can
     # still finish the line.
     metrics: Metrics
+    loss_scale: LossScale | None = None  # In float16, once a step has been taken.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -102,6 +104,7 @@ class Recorder:
         started = time.perf_counter()
         self.learner.descent.check(at.state)
         progress = self.identity | {"stream": at.stream, "metrics": at.metrics}
+        progress |= {"loss_scale": at.loss_scale._asdict()} if at.loss_scale else {}
         self.checkpoints.wait()  # Until the last save is on disk, `steps` may list it too early.
         self.cadence.source.release(min(steps := self.checkpoints.steps(), default=0))
         progress["ranking"] = ranking = self.ranking.get_state([*steps, at.step])

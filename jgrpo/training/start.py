@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from pathlib import Path
 
+from jgrpo.learner.loss_scale import LossScale
 from jgrpo.learner.optimizer import TrainState, init_state, state_shapes
 from jgrpo.models.decoder import Params
 from jgrpo.system import InputError, hosts, log
@@ -61,7 +62,8 @@ class Starter:
                 log.info("that was its last: for more, raise num_steps or choose a new workdir")
             if unused := sorted(training_changes(saved, self.identity["config"])):
                 log.warning("no step is left to train, so %s changed nothing", ", ".join(unused))
-        return Boundary(step, state, self._source.get_state(), saved.get("metrics", {})), saved
+        stream, metrics = self._source.get_state(), saved.get("metrics", {})
+        return Boundary(step, state, stream, metrics, _loss_scale_in(saved)), saved
 
     def branch(self, own: Checkpoints) -> tuple[Boundary, Progress]:
         """Copies what `branch` asks for into `own`, as the parent may remove its step any time."""
@@ -89,8 +91,10 @@ class Starter:
             state = TrainState(params, parent.arrays("moments", self._shapes.moments))
         else:
             state = self._new_state(params)
-        start = Boundary(step, state, self._source.get_state(), {})
+        scale = _loss_scale_in(saved) if config.optimizer else None
+        start = Boundary(step, state, self._source.get_state(), {}, scale)
         progress = identity | {"stream": start.stream, "history": dataclasses.asdict(history)}
+        progress |= {"loss_scale": scale._asdict()} if scale else {}
         own.save(step, state, progress)
         own.wait()
         return start, progress
@@ -130,3 +134,7 @@ class Starter:
         for name in "chat_template", "system_prompt":
             if (parent.get(name) or "") != (self.identity[name] or ""):
                 log.warning("the parent was trained with another %s", name.replace("_", " "))
+
+
+def _loss_scale_in(saved: Progress) -> LossScale | None:
+    return LossScale(**saved["loss_scale"]) if "loss_scale" in saved else None

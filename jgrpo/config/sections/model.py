@@ -12,13 +12,14 @@ class ModelConfig:
     revision: str = key(
         "", "A branch, tag or commit of the hub's model. If unset, the newest when the run starts."
     )
-    dtype: Literal["auto", "bfloat16", "float32"] = key(
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = key(
         "auto",
-        "Input type of matrix products; auto is bfloat16 where the hardware has it. "
-        "The trained weights are float32 either way.",
+        "Input type of matrix products; auto is bfloat16 where the hardware has it, float16 "
+        "on other GPUs, such as a T4, and float32 on other CPUs. The trained "
+        "weights are float32 either way.",
     )
     attention: Literal["auto", "xla"] = key(
-        "auto", "auto uses fused kernels on a TPU, or in bfloat16 on an NVIDIA GPU; otherwise xla."
+        "auto", "auto uses fused kernels on a TPU, or in 16 bits on an NVIDIA GPU from Ampere on."
     )
     trust_remote_code: bool = key(False, "Let the tokenizer run code that comes with the model.")
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jgrpo.engines.endings import find_stop, text_of
-from jgrpo.engines.native import cache, decoding
+from jgrpo.engines.native import cache, decoding, inputs
 from jgrpo.engines.native.page_table import PageTable
 from jgrpo.engines.native.scheduler import Draft, Scheduler, Work
 from jgrpo.engines.protocol import Options, Request, Response, Result
@@ -16,10 +16,14 @@ from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.hf.tokenizer import Tokenizer
 from jgrpo.models.hf.weights import narrow_params
 from jgrpo.models.kernel_check import with_checked_paging
-from jgrpo.system import hosts, log, runtime
+from jgrpo.system import RunError, hosts, log, runtime
 
 # One slot in this many may idle before a burst ends. The host's turn costs more with more slots.
 _SLOTS_PER_IDLE = 64
+
+
+class _NotFiniteError(RunError, FloatingPointError):
+    pass
 
 
 class NativeEngine:
@@ -117,7 +121,7 @@ class _Batch:
         for index, response in enumerate(request.responses):
             if not response.is_finished:
                 so_far = list(response.tokens), list(response.logprobs)
-                limit = self._options(request, index).max_new_tokens
+                limit = self._options(request).max_new_tokens
                 if len(response.tokens) >= limit:
                     raise ValueError(
                         f"request {request.id} has an unfinished response at its limit"
@@ -135,7 +139,9 @@ class _Batch:
     def advance(self) -> list[Result]:
         """Starts waiting responses, decodes a burst, and returns the requests that are finished."""
         work = self.scheduler.schedule()
-        self._prefill(work)
+        model, sampling = self._model, self._sampling
+        for rows in inputs.prefill_chunks(model, sampling, work):
+            self._cache = decoding.prefill(model, sampling, self._params, self._cache, rows)
         if any(copies for _, copies in work):
             self._copy(work)
 
@@ -152,9 +158,9 @@ class _Batch:
             for number, replica in enumerate(replicas)
             for slot, draft in enumerate(replica.running, number * width // len(replicas))
         ]
-        slots = decoding.idle_slots(self._model, self._sampling, width)
+        slots = decoding.idle_slots(model, sampling, width)
         for slot, _, draft in seated:
-            self._seat(slots, slot, draft)
+            inputs.seat(slots, slot, draft, sampling)
         tokens, logprobs, counts = self._decode(slots, min_active)
         for slot, replica, draft in seated:
             count = counts[slot]
@@ -170,40 +176,13 @@ class _Batch:
                 self._record(draft, len(draft.tokens), "abort")
         return self._finished + [Result(*group) for group in self._groups.items()]
 
-    def _prefill(self, work: Sequence[Work]) -> None:
-        model, chunk = self._model, decoding.prefill_chunk(self._model)
-        for first in range(0, max(len(fills) for fills, _ in work), chunk):
-            rows = decoding.idle_chunk(model, self._sampling)
-            for number, (fills, _) in enumerate(work):
-                for row, fill in enumerate(fills[first : first + chunk], number * chunk):
-                    rows.active[row], rows.prompt_length[row] = True, fill.prompt_length
-                    rows.start[row] = (len(fill.pages) - 1) * model.paging.page
-                    rows.tokens[row, : len(fill.tokens)] = fill.tokens
-                    rows.table[row, : len(fill.pages)] = fill.pages
-            self._cache = decoding.prefill(model, self._sampling, self._params, self._cache, rows)
-
     def _copy(self, work: Sequence[Work]) -> None:
-        pairs = np.full((self._sampling.slots, 2), decoding.NO_PAGE, np.int32)
-        for share, (_, copies) in zip(np.split(pairs, len(work)), work, strict=True):
-            share[: len(copies)] = np.reshape(copies, (-1, 2))
-        self._cache = decoding.copy(self._model, self._cache, *pairs.T)
-
-    def _seat(self, slots: decoding.Slots, slot: int, draft: Draft) -> None:
-        rows, prompt = slots.rows, draft.request.prompt
-        rows.active[slot], rows.tokens[slot] = True, (draft.tokens or prompt)[-1]
-        rows.start[slot], rows.prompt_length[slot] = (
-            len(prompt) - 1 + len(draft.tokens),
-            len(prompt),
-        )
-        rows.table[slot, : len(draft.pages)] = draft.pages
-        distribution, *_, slots.noise[slot] = self._options(draft.request, draft.index)
-        slots.member[slot], slots.limit[slot] = draft.index, draft.limit
-        slots.temperature[slot] = distribution.temperature
-        slots.top_p[slot], slots.top_k[slot] = distribution.top_p, distribution.top_k
+        pairs = inputs.page_copies(self._sampling, work)
+        self._cache = decoding.copy(self._model, self._cache, *pairs)
 
     def _decode(self, slots: decoding.Slots, min_active: int) -> decoding.Burst:
-        inputs = self._params, self._key, self._cache, slots, np.int32(min_active)
-        self._cache, burst = decoding.decode(self._model, self._sampling, *inputs)
+        given = self._params, self._key, self._cache, slots, np.int32(min_active)
+        self._cache, burst = decoding.decode(self._model, self._sampling, *given)
         return jax.tree.map(np.asarray, burst)
 
     def _extend(self, draft: Draft, tokens: list[int], logprobs: list[float]) -> bool:
@@ -211,7 +190,7 @@ class _Batch:
         engine, request, checked = self._engine, draft.request, len(draft.tokens)
         draft.tokens += tokens
         draft.logprobs += logprobs
-        strings = [*engine.stop, *self._options(request, draft.index).stop]
+        strings = [*engine.stop, *self._options(request).stop]
         turn_start = request.responses[draft.index].turn_start
         if stop := find_stop(engine.tokenizer, strings, draft.tokens, checked, turn_start):
             self._record(draft, stop, "stop")
@@ -224,8 +203,7 @@ class _Batch:
         self._collect(request.id)
         return True
 
-    def _options(self, request: Request, index: int) -> Options:
-        """The settings of the request's response `index`."""
+    def _options(self, request: Request) -> Options:
         return request.options_or(self._sampling.distribution, self._sampling.max_new_tokens)
 
     def _record(
@@ -233,7 +211,11 @@ class _Batch:
     ) -> None:
         tokens, logprobs = draft.tokens[:length], draft.logprobs[:length]
         if not np.isfinite(logprobs).all():
-            raise FloatingPointError("the model's logits are not finite, so it cannot be sampled")
+            hint = "; it may overflow in float16, so set model.dtype=float32"
+            raise _NotFiniteError(
+                "the model's logits are not finite, so it cannot be sampled"
+                + hint * (self._model.dtype == np.float16)
+            )
         before = draft.request.responses[draft.index]
         versions = [*before.versions, *[self._engine.version] * (length - len(before.versions))]
         text = text_of(self._engine.tokenizer, tokens, self._sampling.eos_ids)

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from jgrpo.config.schema import Config
 from jgrpo.config.sections.data import SftConfig
 from jgrpo.data.loading import Loader
 from jgrpo.data.rows.checks import Choice
 from jgrpo.data.rows.style import Style
-from jgrpo.models.architecture import read_architecture
+from jgrpo.models.architecture import read_architecture, warn_of_overflow
 from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.devices import describe_devices, make_model
 from jgrpo.models.hf.hub import JETON_FIELD
@@ -69,6 +70,8 @@ def make_loader(config: Config, sft: SftConfig | None = None) -> Loader:
 def setup_model(config: Config, loader: Loader, devices: Sequence[jax.Device]) -> ModelSetup:
     architecture = read_architecture(loader.folder)
     model = make_model(grown(architecture, loader.tokenizer), config.model, config.mesh, devices)
+    if model.dtype == jnp.float16:
+        warn_of_overflow(loader.folder, "model.name")
     lora = lora_of(config.lora, model)
     if config.lora.adapter:
         warn_of_another_base(config.lora.adapter, config.model.name)

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+import jax.numpy as jnp
+
 from jgrpo.config.schema import Config
-from jgrpo.models.architecture import read_architecture
+from jgrpo.models.architecture import read_architecture, warn_of_overflow
 from jgrpo.models.decoder import Decoder
 from jgrpo.models.devices import Shape, misfit
 from jgrpo.models.hf.hub import JETON_FIELD, model_folder
@@ -40,6 +42,8 @@ def teacher_of(config: Config, student: ModelSetup, context: int) -> Decoder:
         raise InputError(f"the teacher does not fit the mesh: {cause}; set the keys of mesh")
     if tokenizer.chat_template not in (None, student.tokenizer.chat_template):
         log.warning("the teacher has another chat template, but reads the student's prompts")
+    if student.model.dtype == jnp.float16:
+        warn_of_overflow(folder, "teacher.name")
     return student.model.clone(architecture=architecture, remat=False, lora_scale=0.0)
 
 
