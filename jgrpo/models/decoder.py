@@ -16,6 +16,7 @@ from jgrpo.models.architecture import Architecture
 from jgrpo.models.layout import Layout
 from jgrpo.ops.attention import Kernel, KeyValues, Paging, pack_attention
 from jgrpo.ops.matmul import linear
+from jgrpo.ops.remat import rematerialised, weights_first
 from jgrpo.ops.rope import Rotation, rotate, rotation_at
 
 Params: TypeAlias = dict[str, Any]
@@ -166,7 +167,7 @@ class Decoder(nn.Module):
             arch, self.dtype, self.attention_dtype, layout, self.lora_scale, attend
         )
         block = Block(settings, parent=None)
-        run = jax.jit(jax.checkpoint(block.apply) if self.remat else block.apply)
+        run = jax.jit(rematerialised(block.apply) if self.remat else block.apply)
         init, kept = jax.jit(block.init), []
         for i, context in enumerate(contexts):
             name = f"layers.{i}"
@@ -189,16 +190,8 @@ class Decoder(nn.Module):
         """
         leaves = flatten_dict(params)
         trained = {at: y for at, y in leaves.items() if not self.lora_scale or "lora" in at[-1]}
-        trained, x = _backward_barrier((trained, x))
+        trained, x = weights_first(trained, x)
         return self.layout.place_params(unflatten_dict(leaves | trained)), x
-
-
-@jax.custom_vjp
-def _backward_barrier(tree: Any) -> Any:
-    return tree
-
-
-_backward_barrier.defvjp(lambda x: (x, None), lambda _, d: (jax.lax.optimization_barrier(d),))
 
 
 def apply(model: Decoder, params: Params, *inputs: Any) -> tuple[Hidden, list[Any]]:
@@ -219,7 +212,7 @@ def _attend_in_pack(
     attend = layout.on_each_device(
         lambda *inputs: (pack_attention(*inputs, kernel=kernel),), (heads, heads, (rows,)), (heads,)
     )
-    return *attend(queries, memory, visible_until), memory
+    return attend(queries, memory, visible_until)[0], memory
 
 
 def forward(
