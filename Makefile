@@ -38,6 +38,7 @@ test-newest:
 	$(VENV)-newest/bin/python -c 'import jax; print("JAX", jax.__version__)'
 	$(VENV)-newest/bin/python -m pytest tests/ops
 	$(VENV)-newest/bin/python -m pytest tests/engines/test_native.py -k 'lowers or budget'
+	$(VENV)-newest/bin/python -m pytest tests/learner tests/diagnostics -k 'lowers or absent'
 
 # The TPU compiler gets an environment of its own, where JAX cannot mistake it for a TPU.
 # .ci/run leaves this target out, because libtpu cannot be installed everywhere.

@@ -1,4 +1,4 @@
-"""`python -m jgrpo.plan`: estimate whether a run fits in memory, without its weights or TPUs."""
+"""`python -m jgrpo.plan`: estimate a run's memory and time, without its weights or devices."""
 
 from collections.abc import Sequence
 
@@ -12,9 +12,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         config, arguments = parse_config(
             argv,
             command="plan",
-            description="Compile the programs of a run with the same flags, and show each "
-            "device's memory. The exit status is 1 if the run does not fit.",
-            topology="a TPU slice such as v5e-1, v6e-16 or v6e:4x4 (default: the devices here)",
+            description="Estimate each device's memory, and the least time of each phase, for a "
+            "run with the same flags. The exit status is 1 if the run does not fit.",
+            topology="GPUs such as t4, l4, a100, a100-80gb or h100:8, or a TPU slice such as "
+            "v5e-8 or v6e:4x4 (default: the devices here)",
         )
         with prepared(config if arguments.topology is None else None):
             from jgrpo.diagnostics.memory_plan import show_memory_plan

@@ -154,6 +154,7 @@ def test_a_command_takes_its_flags(finished, monkeypatch, module, given):
     monkeypatch.setattr(runtime, "configure_process", begin)
     monkeypatch.setattr("jgrpo.reporting.html.write_page", begin)
     monkeypatch.setattr("jgrpo.comparison.runner.complete", begin)
+    monkeypatch.setattr("jgrpo.check.check_devices", begin)
     Path("experiments").symlink_to(ROOT / "experiments")
     Path("my_run.py").write_text(*blocks(ROOT / "docs/configuration.md", "python"))
     for name in ("quickstart", "mine", "lora"):

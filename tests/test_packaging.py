@@ -50,6 +50,11 @@ def test_no_library_is_patched_or_used_by_a_private_name():
     assert "async_save" not in {a.attr for a in attributes if isinstance(a.ctx, ast.Store)}
 
 
+def test_nothing_needs_the_triton_back_end_that_jax_has_removed():
+    sources = (ROOT / "jgrpo").rglob("*.py")
+    assert [path for path in sources if "triton" in path.read_text().lower()] == []
+
+
 @pytest.mark.slow
 def test_the_wheel_has_every_file_of_the_package_and_no_other(tmp_path):
     skipped = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "runs")

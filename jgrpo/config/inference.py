@@ -67,6 +67,8 @@ def inference_config(
             )
     replaced = values.keys() | (_SYSTEM_PROMPT if _SYSTEM_PROMPT & values.keys() else set())
     inherited = {key: trained[key] for key in sorted(keys - _MACHINE_KEYS - replaced)}
+    if values.get("rollout.engine") == "vllm":  # Every run records this key, set or not.
+        inherited.pop("rollout.slots", None)
     if lost := [key for key, value in inherited.items() if is_placeholder(value)]:
         raise InputError(
             f"the run was given {' and '.join(lost)} in Python, which it has not kept; set "

@@ -1,16 +1,19 @@
-"""Estimates each device's memory use from the compiler's analysis, without loading weights."""
+"""Each device's memory use, by formula or by the compiler's analysis, without loading weights."""
 
 import re
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from jgrpo.batching.packing import pack_shapes
+from jgrpo.batching.packing import Packs, pack_shapes
 from jgrpo.config.sections.update import TrainerConfig
 from jgrpo.engines.native import cache, decoding
 from jgrpo.engines.sampling import Sampling
-from jgrpo.learner.gradient import Lesson, accumulator, score
+from jgrpo.learner.footprint import Footprint, Sizes
+from jgrpo.learner.gradient import Lesson, PolicyModel, accumulator, score
 from jgrpo.learner.optimizer import apply_gradient
+from jgrpo.models.decoder import Params
 from jgrpo.models.hf.weights import narrow_shapes, narrowed_bytes
 from jgrpo.models.layout import device_bytes
 from jgrpo.ops.losses import Totals
@@ -27,7 +30,7 @@ _FUSED_CALLS = ("tpu_custom_call", "__cudnn$fmha")
 class Program(NamedTuple):
     name: str
     extra: int  # Bytes beyond its arguments: code, temporaries, padding and new results.
-    has_kernel: bool
+    has_kernel: bool = False
     was_refused: bool = False  # Too large to compile. `extra` then comes from the error message.
 
 
@@ -73,11 +76,24 @@ def _bytes_in_message(message: str) -> int:
 
 
 class Estimator:
-    """Compiles a run's programs from the shapes and shardings of their arguments."""
+    """Sizes a run's programs from the shapes and shardings of their arguments."""
 
-    def __init__(self, setup: GrpoSetup, residents: Residents) -> None:
-        self._setup, self._layout = setup, setup.model.layout
+    def __init__(self, setup: GrpoSetup, residents: Residents, *, compiles: bool) -> None:
+        self._setup, self._layout, self._compiles = setup, setup.model.layout, compiles
         self._state, self._params, self._reference, self._teacher, self._resident = residents
+
+    def _program(self, name: str, by_formula: int, program: Any, *arguments: Any) -> Program:
+        return _compile(name, program, *arguments) if self._compiles else Program(name, by_formula)
+
+    def _scoring(self, name: str, policy: PolicyModel, params: Params, packs: Packs) -> Program:
+        size = Footprint(policy.model, params).scoring(self._sizes, self._setup.pack_length)
+        return self._program(name, size, score, policy, params, packs)
+
+    @property
+    def _sizes(self) -> Sizes:
+        setup = self._setup
+        size = setup.microbatch_rows // self._layout.replicas
+        return Sizes(size, setup.model.remat, setup.logit_chunk)
 
     def update(self, trainer: TrainerConfig) -> Phase:
         setup, gradient = self._setup, self._state.params
@@ -90,20 +106,21 @@ class Estimator:
         selected = packs.sequences.update(dtype=bool) if selects else None
         lesson = Lesson(packs.sampler_logprobs, 1.0, 1.0) if setup.teacher else None
         batch = packs, old, reference, Totals(1.0, 1.0), selected, lesson
-        accumulate = accumulator(setup.policy, objective)
+        accumulate = accumulator(setup.policy, objective) if self._compiles else None
+        backward = Footprint(setup.model, self._params).gradient(self._sizes, setup.pack_length)
+        largest = max(map(device_bytes, jax.tree.leaves(gradient)))
+        step = apply_gradient, optimizer, self._layout, self._state, gradient, 1.0
         programs = [
-            _compile("gradient", accumulate, self._params, gradient, *batch),
-            _compile(
-                "optimizer", apply_gradient, optimizer, self._layout, self._state, gradient, 1.0
-            ),
+            self._program("gradient", backward, accumulate, self._params, gradient, *batch),
+            self._program("optimizer", largest, *step),
         ]
         if old or selects:
-            programs += [_compile("old policy", score, setup.policy, self._params, packs)]
+            programs += [self._scoring("old policy", setup.policy, self._params, packs)]
         if reference:
             whole = setup.policy.untruncated
-            programs += [_compile("reference", score, whole, self._reference, packs)]
+            programs += [self._scoring("reference", whole, self._reference, packs)]
         if teacher := setup.teacher_policy:
-            programs += [_compile("teacher", score, teacher, self._teacher, packs)]
+            programs += [self._scoring("teacher", teacher, self._teacher, packs)]
         return Phase("update", self._resident | {"gradient": device_bytes(gradient)}, programs)
 
     def sampling(self, name: str, sampling: Sampling) -> Phase:
@@ -112,14 +129,17 @@ class Estimator:
         rows = decoding.idle_chunk(model, sampling)
         slots = decoding.idle_slots(model, sampling, sampling.slots)
         key = jax.eval_shape(jax.random.key, 0)
+        prefill = decoding.prefill, model, sampling, params, pools, rows
+        decode = decoding.decode, model, sampling, params, key, pools, slots, 1
+        activations = Footprint(model, params).forward(model.paging.prefill * model.paging.page)
         # The TPU's paged kernel asks which chip it is lowered for, and there may be none attached.
         with jax.sharding.use_abstract_mesh(model.layout.mesh.abstract_mesh):
             programs = [
-                _compile("prefill", decoding.prefill, model, sampling, params, pools, rows),
-                _compile("decode", decoding.decode, model, sampling, params, key, pools, slots, 1),
+                self._program("prefill", activations, *prefill),
+                self._program("decode", cache.logit_bytes(model, sampling), *decode),
             ]
         arrays = {
-            "bfloat16 weights": narrowed_bytes(model, self._params),
+            f"{jnp.dtype(model.dtype)} weights": narrowed_bytes(model, self._params),
             "KV cache": device_bytes(pools),
         }
         return Phase(name, self._resident | arrays, programs)

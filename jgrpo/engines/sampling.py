@@ -7,6 +7,7 @@ from jgrpo.config.sections.rollout import MAX_RESPONSES, EvalConfig, RolloutConf
 from jgrpo.models.architecture import Architecture
 from jgrpo.models.decoder import Decoder
 from jgrpo.models.hf.tokenizer import Tokenizer
+from jgrpo.models.layout import Layout
 from jgrpo.ops.sampling import Distribution
 from jgrpo.system import InputError
 
@@ -45,13 +46,13 @@ class Sizer(NamedTuple):
         self, prompt: int, batch: int, group: int, new: int, distribution: Distribution
     ) -> Sampling:
         _check_context(prompt, new, self.model.architecture)
-        replicas = self.model.layout.replicas
+        layout = self.model.layout
         return Sampling(
             distribution=distribution,
             group_size=group,
             max_new_tokens=new,
             eos_ids=self.tokenizer.eos_ids,
-            slots=round_up(min(self.rollout.slots, batch * group), replicas),
+            slots=round_up(min(most_slots(self.rollout, layout), batch * group), layout.replicas),
             max_prompts=batch,
             max_prompt_tokens=round_up(prompt, 16),
         )
@@ -65,6 +66,11 @@ class Sizer(NamedTuple):
             )
         new = config.max_new_tokens or self.rollout.max_new_tokens
         return self.sampling(prompt, count, config.samples, new, distribution_of(config))
+
+
+def most_slots(config: RolloutConfig, layout: Layout) -> int:
+    """Resolves `rollout.slots`. Below the default, reading the weights is most of a step's time."""
+    return config.slots or (64 if layout.device.platform == "cpu" else 256 * layout.replicas)
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -19,6 +19,8 @@ from jgrpo.ops.losses import Logprobs, Objective, Totals, aggregate, policy_loss
 from jgrpo.ops.sampling import Distribution
 from jgrpo.system import runtime
 
+LOGIT_CHUNK = 256  # Where no run has chosen one.
+
 # A micro-batch's contribution to each metric of its mini-batch, including the `loss`.
 Shares = dict[str, Float[Array, ""]]
 
@@ -29,7 +31,7 @@ class PolicyModel:
 
     model: Decoder
     distribution: Distribution
-    logit_chunk: int = 256
+    logit_chunk: int = LOGIT_CHUNK
 
     @property
     def untruncated(self) -> "PolicyModel":

@@ -9,23 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgrpo.batching.packing import Group
+from jgrpo.models.chips import chip_of
 from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.hf.weights import param_shapes
 from jgrpo.models.lora import projections
 from jgrpo.ops.matmul import product
-
-# The manufacturers' peak dense bfloat16 TFLOP/s, by JAX's `device_kind`.
-_PEAKS = {
-    "TPU v4": 275,
-    "TPU v5 lite": 197,
-    "TPU v5": 459,
-    "TPU v6 lite": 918,
-    "NVIDIA A100-SXM4-40GB": 312,
-    "NVIDIA A100-SXM4-80GB": 312,
-    "NVIDIA H100 80GB HBM3": 989,
-    "NVIDIA H200": 989,
-    "NVIDIA L4": 121,
-}
 
 
 @functools.cache
@@ -44,14 +32,14 @@ def _peak(model: Decoder) -> tuple[float, str]:
     """Returns the peak FLOP/s of the whole mesh, and where that figure comes from."""
     device, count = model.layout.device, model.layout.mesh.size
     dtype = jnp.dtype(model.dtype)
-    if device.device_kind in _PEAKS and dtype == jnp.bfloat16:
-        return _PEAKS[device.device_kind] * 1e12 * count, "the maker's figure"
+    if chip := chip_of(device):
+        return chip.peak(dtype) * count, "the maker's figure"
     if device.platform == "cpu":  # A host's CPU devices share its cores.
         return measured_peak(dtype, 1536) * jax.process_count(), "measured"
     return measured_peak(dtype, 4096) * count, "measured"
 
 
-class Meter:
+class FlopCounter:
     """Counts an update's useful FLOPs: no padding, repeated prompt, remat or reference pass."""
 
     def __init__(self, model: Decoder, trained: Params) -> None:
@@ -63,7 +51,6 @@ class Meter:
         self._per_token = (4 if is_lora else 6) * layers + 6 * adapters
         self._per_target = (4 if is_lora else 6) * head
         self._per_pair = 12 * arch.layers * arch.heads * arch.head_size
-        self.peak, self.origin = _peak(model)
 
     def flops(self, groups: Sequence[Group]) -> float:
         total = 0.0
@@ -73,6 +60,12 @@ class Meter:
             total += self._per_token * (shared + sum(sizes)) + self._per_pair * pairs
             total += self._per_target * (sum(sizes) + len(sizes))
         return total
+
+
+class Meter(FlopCounter):
+    def __init__(self, model: Decoder, trained: Params) -> None:
+        super().__init__(model, trained)
+        self.peak, self.origin = _peak(model)
 
     def rates(self, groups: Sequence[Group], seconds: float) -> dict[str, float]:
         """The throughput metrics of one pass over `groups` that took `seconds`."""

@@ -79,7 +79,10 @@ class Updater:
                 skipped += not applied
         packs = self._rows * sum(map(len, minibatches))
         places = sum(len(g.prompt) + sum(sample.size for sample in g.samples) for g in groups)
-        return state, jax.tree.map(lambda *values: float(np.mean(values)), *results) | {
+        means = jax.tree.map(lambda *values: float(np.mean(values)), *results)
+        if self.descent.scale:
+            means["updates/overflows"] = sum(result["updates/overflows"] for result in results)
+        return state, means | {
             "updates/applied": len(results) - skipped,
             "updates/skipped": skipped,
             "tokens/trained": int(sum(minibatch[0].totals.tokens for minibatch in minibatches)),

@@ -3,16 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from jgrpo.config.sections.model import MeshConfig, ModelConfig
 from jgrpo.models.architecture import Architecture
+from jgrpo.models.chips import Chip
 from jgrpo.models.decoder import Decoder
 from jgrpo.models.layout import MESH_AXES, Layout
 from jgrpo.system import InputError, runtime
@@ -78,6 +79,8 @@ def make_mesh(
     matching = [shape for shape in _shapes(count) if given.items() <= shape._asdict().items()]
     for shape in matching:
         if not misfit(shape, architecture):
+            if isinstance(devices[0], Chip):
+                return cast(Mesh, AbstractMesh(tuple(shape), MESH_AXES))
             if count < len(devices):  # Part of a TPU slice has no topology to follow.
                 return Mesh(np.reshape(devices[:count], shape), MESH_AXES)
             grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
@@ -93,7 +96,8 @@ def make_model(
     architecture: Architecture, config: ModelConfig, mesh: MeshConfig, devices: Sequence[jax.Device]
 ) -> Decoder:
     """Builds the decoder with the mesh, dtypes and attention kernel that suit these devices."""
-    layout = Layout(make_mesh(mesh, architecture, devices))
+    absent = devices[0] if isinstance(devices[0], Chip) else None
+    layout = Layout(make_mesh(mesh, architecture, devices), absent=absent)
     dtype = runtime.compute_dtype(config.dtype, layout.device)
     return Decoder(
         architecture,
@@ -108,6 +112,7 @@ def make_model(
 def describe_devices(model: Decoder) -> str:
     mesh = model.layout.mesh
     text = f"in {jnp.dtype(model.dtype)} on {mesh.size} x {model.layout.device.device_kind}"
-    if (hosts := len({device.process_index for device in mesh.devices.flat})) > 1:
+    devices = () if model.layout.absent else mesh.devices.flat
+    if (hosts := len({device.process_index for device in devices})) > 1:
         text += f" of {hosts} hosts"
-    return text + f", as data x fsdp x tensor = {Shape(*mesh.devices.shape)}" * (mesh.size > 1)
+    return text + f", as data x fsdp x tensor = {Shape(*mesh.axis_sizes)}" * (mesh.size > 1)

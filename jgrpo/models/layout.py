@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
+
+from jgrpo.models.chips import Chip
 
 Tree = TypeVar("Tree")
 
@@ -56,11 +58,12 @@ def _one_device() -> Mesh:
 class Layout:
     mesh: Mesh = dataclasses.field(default_factory=_one_device)
     is_sampling: bool = False
+    absent: Chip | None = None  # In a plan, the kind of device that an abstract `mesh` stands for.
 
     @property
     def device(self) -> jax.Device:
         """The mesh's first device, whose kind and platform stand for all of them."""
-        return self.mesh.devices.flat[0]
+        return cast("jax.Device", self.absent) or self.mesh.devices.flat[0]
 
     @property
     def replicas(self) -> int:

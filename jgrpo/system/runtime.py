@@ -108,6 +108,10 @@ def paging(setting: str, dtype: np.dtype, device: jax.Device) -> Paging:
     return Paging(kernel, page=64, tile=8, chunk=32, wide=(8, 32), prefill=32, on_cpu=False)
 
 
+def devices_at_hand() -> str:
+    return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+
+
 def capacity() -> int:
     """The bytes of memory that each of this host's devices offers."""
     if statistics := jax.local_devices()[0].memory_stats():

@@ -29,7 +29,7 @@ from jgrpo.training.kinds import grpo
 from jgrpo.training.setup.grpo import make_setup
 from jgrpo.training.setup.model import on_devices
 from jgrpo.training.setup.out_of_memory import advice
-from jgrpo.training.setup.residents import with_cache_budgets
+from jgrpo.training.setup.sizes import fitted
 from jgrpo.training.weights.origins import origin_of
 from jgrpo.workdir.folder import lock, recorded_settings
 from jgrpo.workdir.kept import Step
@@ -63,7 +63,8 @@ def evaluate(
     setup.refuse_jetons()
     warn_of_idle_keys(config, setup.held_out)
     check_hosts_agree(config, setup)
-    setup = on_devices(config, with_cache_budgets(config, setup, trains=False), setup.pack_length)
+    _, setup = fitted(config, setup, trains=False)
+    setup = on_devices(config, setup, setup.pack_length)
 
     remedy = advice(config, setup, "sampling")
     with runtime.explaining_memory(remedy), contextlib.ExitStack() as resources:

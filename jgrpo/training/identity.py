@@ -13,7 +13,7 @@ from jgrpo.config.schema import Config
 from jgrpo.data.readers.files import file_hash
 from jgrpo.models.hf.hub import lasting_name
 from jgrpo.ops.checksums import json_checksum
-from jgrpo.system import hosts
+from jgrpo.system import hosts, runtime
 from jgrpo.system.userfiles import split_function
 from jgrpo.training.setup.grpo import RunSetup
 
@@ -32,6 +32,7 @@ def identity_of(config: Config, setup: RunSetup, workdir: Path) -> dict[str, Any
         "code_sha256": setup.algorithm.code_sha256 or None,
         "optimizer_state": structure and json_checksum(structure),
         "workdir": str(workdir.resolve()),
+        "devices": runtime.devices_at_hand(),
         "lora": setup.lora and dataclasses.asdict(setup.lora),
         "architecture": json.loads(json.dumps(dataclasses.asdict(setup.model.architecture))),
         "chat_template": setup.style.own_template,

@@ -19,8 +19,10 @@ from jgrpo.training.console import ProgressBar
 from jgrpo.training.identity import check_hosts_agree, identity_of
 from jgrpo.training.loop import train_steps
 from jgrpo.training.recorder import Boundary, Recorder
+from jgrpo.training.setup.grpo import GrpoSetup
 from jgrpo.training.setup.model import on_devices
-from jgrpo.training.setup.out_of_memory import check_capacity
+from jgrpo.training.setup.out_of_memory import advice, check_capacity
+from jgrpo.training.setup.sizes import fitted
 from jgrpo.training.start import Starter
 from jgrpo.training.weights.pretrained import Pretrained
 from jgrpo.training.weights.snapshot import Snapshot
@@ -33,15 +35,16 @@ from jgrpo.workdir.ranking import Ranking
 from jgrpo.workdir.records import MetricsLog
 
 
-def run_to_end(
-    config: Config, setup: Setup, workdir: Path, kind: type[Builder[Setup]], remedy: str
-) -> Snapshot:
-    """Trains with the parts that `kind` builds, and exports. `remedy` is out-of-memory advice."""
+def run_to_end(config: Config, setup: Setup, workdir: Path, kind: type[Builder[Setup]]) -> Snapshot:
+    """Trains with the parts that `kind` builds, and exports."""
     if config.wandb.project:
         hosts.from_leader(lambda: require_extra("wandb", "wandb", "wandb.project"))
     check_hosts_agree(config, setup)
+    config, setup = fitted(config, on_devices(config, setup, setup.pack_length))
+    remedy = advice(config, setup)
+    if isinstance(setup, GrpoSetup):
+        remedy += "\npython -m jgrpo.plan, with the same flags, shows the sizes."
     hosts.together(lambda: check_capacity(config, setup, remedy))
-    setup = on_devices(config, setup, setup.pack_length)
     if setup.teacher:
         log.info("teacher: %s", config.teacher.name)
         teacher = with_checked_kernel(setup.teacher, setup.pack_length)

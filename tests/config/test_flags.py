@@ -28,7 +28,8 @@ def test_flags_override_the_preset():
     assert (config.trainer.remat, config.traces.enabled) == (True, False)
     assert (config.data.system_prompt, config.data.eval) == ("Be brief, please.", "")
     assert (config.num_steps, config.num_epochs) == (None, 2)
-    assert parse().trainer.remat is False
+    assert parse().trainer.remat is None
+    assert parse("--noconfig.trainer.remat").trainer.remat is False
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`python -m jgrpo.plan` and `python -m jgrpo.check`, and a run that exhausts its memory."""
+"""`python -m jgrpo.plan`, and a run that exhausts its memory."""
 
 import logging
 import os
@@ -12,6 +12,10 @@ import pytest
 
 from jgrpo.config.flags import parse_flags
 from jgrpo.diagnostics import memory_plan, topology
+from jgrpo.diagnostics.least_time import sampling_seconds, update_seconds
+from jgrpo.engines.sampling import Sampling
+from jgrpo.models.chips import CHIPS
+from jgrpo.ops.sampling import Distribution
 from jgrpo.system import InputError
 from jgrpo.training.setup.grpo import make_setup
 from tests import runs, tiny
@@ -51,7 +55,8 @@ def test_it_says_what_to_change_and_needs_no_weights(
 ):
     caplog.set_level(logging.INFO, "jgrpo")
     folder = tiny.write_config(tmp_path / "model")
-    config, _ = parse_flags(flags(tmp_path, f"model.name={folder}", "trainer.microbatch_size=5"))
+    sizes = "trainer.microbatch_size=5", "trainer.remat=false"
+    config, _ = parse_flags(flags(tmp_path, f"model.name={folder}", *sizes))
     hardware = topology.Hardware(jax.devices(), capacity)
     monkeypatch.setattr(memory_plan, "local_hardware", lambda: hardware)
     assert memory_plan.show_memory_plan(config, None) == fits
@@ -61,11 +66,75 @@ def test_it_says_what_to_change_and_needs_no_weights(
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("h100", "like v6e-16"), ("v9-8", "like v6e-16"), ("v6e-3", "v6e-4, ")]
+    ("name", "message"),
+    [
+        ("h1000", "like t4, h100:8, v6e-16"),
+        ("v9-8", "with one of t4, l4"),
+        ("t4:0", "like t4"),
+        ("v6e-3", "v6e-4, "),
+        ("a100-80", "could be a count or a size"),
+        ("v4:999x999", "at most 16,384"),
+    ],
 )
 def test_an_unknown_topology(name, message):
     with pytest.raises(InputError, match=message):
-        topology.tpu_slice(name)
+        topology.named_hardware(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "attention", "capacity"),
+    [
+        ("T4", "float16 on 1 x Tesla T4", "blockwise XLA", 0.75 * 15),
+        ("a100-80gb:4", "bfloat16 on 4 x NVIDIA A100-SXM4-80GB", "cuDNN", 0.75 * 80),
+        ("h100-16", "bfloat16 on 16 x NVIDIA H100", "cuDNN", 0.75 * 79.6),
+        ("v5p-64", "bfloat16 on 32 x TPU v5,", "the fused TPU kernel", 95.74),
+        ("v6e:16x16", "256 x TPU v6 lite, as data x fsdp x tensor = 8x32x1", "the fused", 31.25),
+    ],
+)
+def test_a_plan_for_absent_devices(flags, tmp_path, caplog, name, devices, attention, capacity):
+    settings = "model.dtype=auto", "loss.kl_coef=0.1", "lora.rank=2"
+    config, _ = parse_flags(flags(tmp_path, *settings, mesh=None))
+    assert memory_plan.show_memory_plan(config, name)
+    for text in devices, f"attention: {attention}", f"of {capacity:.2f}: fits", "are estimates":
+        assert text in caplog.text
+    assert caplog.text.count("least time") == 3
+
+
+def test_the_least_times_by_hand(tiny_model):
+    model, params = tiny_model
+    chip = CHIPS["t4"]._replace(gigabytes_per_second=1, float32_teraflops=1e-3)
+    sizes = {"group_size": 2, "max_new_tokens": 4, "slots": 4, "max_prompts": 3}
+    sampling = Sampling(distribution=Distribution(), eos_ids=(), max_prompt_tokens=16, **sizes)
+    step = {"prompts": 3, "length": 5}
+    pairs, head = 15 + 2 * (6 + 7 + 8), 28 * 32
+    flops = 3 * (6 * (11 * (MATRICES - head) + 8 * head) + 12 * 2 * 32 * pairs)
+    assert update_seconds(chip, model, params, sampling, **step) == pytest.approx(flops / 1e9)
+    assert sampling_seconds(chip, model, sampling, **step) == pytest.approx(flops / 3e9)
+    # Six responses take two turns in the slots. A token's keys and values are 256 bytes.
+    read = 8 * 4 * (MATRICES + VECTORS) + 256 * 4 * (3 * 5 + 6 * 2)
+    quick = chip._replace(float32_teraflops=1)
+    assert sampling_seconds(quick, model, sampling, **step) == pytest.approx(read / 1e9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("hidden", "layers", "vocabulary", "settings"),
+    [
+        (128, 20, 2000, ["trainer.remat"]),  # So deep that XLA would interleave the layers.
+        (512, 3, 50_000, ["model.dtype=bfloat16"]),
+        (2048, 2, 32_000, ["trainer.microbatch_size=2"]),
+    ],
+)
+def test_the_formulas_are_near_the_compiler(flags, tmp_path, hidden, layers, vocabulary, settings):
+    sizes = {"hidden_size": hidden, "intermediate_size": 3 * hidden, "vocab_size": vocabulary}
+    folder = tiny.write_config(tmp_path / "model", num_hidden_layers=layers, **sizes)
+    settings = f"model.name={folder}", "data.eval=", "trainer.pack_length=2048", *settings
+    config, _ = parse_flags(flags(tmp_path, *settings))
+    setup = make_setup(config, jax.devices())
+    ours, theirs = (next(memory_plan.phases(config, setup, compiles=x)) for x in (False, True))
+    print(f"ratio: {ours.peak / theirs.peak:.3f}")
+    assert ours.peak == pytest.approx(theirs.peak, rel=0.15)
+    assert theirs.programs[0].extra > 0.25 * theirs.peak  # The arrays alone would not pass.
 
 
 @pytest.mark.slow
@@ -79,13 +148,6 @@ def test_a_run_that_is_out_of_memory_gives_the_advice(flags, tmp_path):
     assert (status, "Traceback" in output) == (1, False), output
     assert "error: a device is out of memory" in output
     assert "a lower --config.trainer.logit_chunk than 4096" in output
-
-
-@pytest.mark.slow
-def test_the_check_command():
-    result = command("check", "--layers=1", "--tokens=64", "--slots=2", HF_HUB_OFFLINE="1")
-    assert result.returncode == 0, result.stderr
-    assert re.search(r"attention: blockwise XLA\ndecode: .* tokens/s\nupdate: .*%", result.stdout)
 
 
 @pytest.mark.tpu_compile

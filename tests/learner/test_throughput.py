@@ -2,7 +2,6 @@ import gzip
 
 import pytest
 
-from jgrpo import check
 from jgrpo.batching.packing import Group, Sample
 from jgrpo.config.sections.model import LoraConfig
 from jgrpo.learner.throughput import Meter
@@ -35,9 +34,3 @@ def test_a_profile_of_one_step(train, tmp_path, caplog):
     assert b"accumulate" in gzip.decompress(trace.read_bytes())
     train(tmp_path, "num_steps=3", "profile.step=2", "data.eval=")
     assert "profile.step has no effect: this runs from step 3 to 3" in caplog.text
-
-
-def test_the_check_command_refuses_nonsense(capsys):
-    with pytest.raises(SystemExit, match="2"):
-        check.main(["--layers=0"])
-    assert "--layers must be at least 1" in capsys.readouterr().err

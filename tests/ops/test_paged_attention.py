@@ -119,6 +119,8 @@ def test_the_cudnn_adapter_agrees_around_a_stand_in_for_the_kernel():
         ("tpu", "tpu", jnp.float32),
         ("tpu", "tpu", jnp.bfloat16),
         ("cudnn", "cuda", jnp.bfloat16),
+        ("cudnn", "cuda", jnp.float16),
+        ("xla", "cuda", jnp.float16),
         ("xla", "tpu", jnp.bfloat16),
         ("xla", "cuda", jnp.float32),
     ],

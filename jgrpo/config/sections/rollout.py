@@ -25,7 +25,12 @@ class RolloutConfig:
     keep_special_tokens: bool = key(
         False, "Leave special tokens in a response's text, apart from the one that ends it."
     )
-    slots: int = key(64, "The most responses sampled at once, over all devices.", at_least=1)
+    slots: int | None = key(
+        None,
+        "The most responses sampled at once, over all devices. If unset, 64 on a CPU and otherwise "
+        "256 on each replica, or fewer if the KV cache is small. A resume keeps that choice.",
+        at_least=1,
+    )
     cache_gib: float | None = key(
         None,
         "The most GiB for the KV cache on each device. If unset, 80% of the memory that the "

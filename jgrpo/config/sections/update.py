@@ -131,14 +131,19 @@ class TrainerConfig:
         at_least=2,
         at_most=2**19,
     )
-    microbatch_size: int = key(
-        1,
-        "Packs on a device at once. Gradients accumulate over micro-batches.",
+    microbatch_size: int | None = key(
+        None,
+        "Packs on a device at once. Gradients accumulate over micro-batches. If this or one of the "
+        "next two keys is unset, it gets the fastest value that fits, which a resume keeps.",
         at_least=1,
         at_most=2**12,
     )
-    logit_chunk: int = key(256, "Tokens of a pack whose logits are held at once.", at_least=1)
-    remat: bool = key(False, "Save memory by computing each layer again in the backward pass.")
+    logit_chunk: int | None = key(
+        None, "Tokens of a pack whose logits are held at once.", at_least=1
+    )
+    remat: bool | None = key(
+        None, "Save memory by computing each layer again in the backward pass."
+    )
 
     @property
     def is_on_policy(self) -> bool:
@@ -147,4 +152,4 @@ class TrainerConfig:
 
     def microbatch_rows(self, replicas: int) -> int:
         """Returns the number of packs in a micro-batch, over all data-parallel replicas."""
-        return self.microbatch_size * replicas
+        return (self.microbatch_size or 1) * replicas

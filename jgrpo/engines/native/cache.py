@@ -24,6 +24,7 @@ AXES = "slots", None, "heads"
 # The share of a device's free memory that the cache may take. A CPU's memory has other users.
 _SHARE, _CPU_SHARE = 0.8, 0.5
 _LOGIT_COPIES = 4  # About as many float32 copies of the logits are alive while a token is drawn.
+_SHORT_RESPONSE = 256  # In tokens.
 
 
 def _local_pool(model: Decoder, pages: int) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -48,6 +49,17 @@ def _fewest_pages(model: Decoder, sampling: Sampling) -> int:
     return table_width(model, sampling) + 1
 
 
+def logit_bytes(model: Decoder, sampling: Sampling) -> int:
+    """What drawing a token for every slot takes on one device."""
+    slots = sampling.slots // model.layout.replicas
+    return _LOGIT_COPIES * 4 * slots * model.architecture.vocab_size
+
+
+def token_bytes(model: Decoder) -> int:
+    """What a token's keys and values take on each device of its replica."""
+    return _page_bytes(model) // model.paging.page
+
+
 def with_budget(
     model: Decoder,
     sampling: Sampling,
@@ -65,8 +77,7 @@ def with_budget(
     if gibibytes is None:
         layout = model.layout
         params = layout.describe_params(params)  # A caller's weights may be NumPy arrays.
-        logits = 4 * sampling.slots // layout.replicas * model.architecture.vocab_size
-        taken = device_bytes(params) + narrowed_bytes(model, params) + _LOGIT_COPIES * logits
+        taken = device_bytes(params) + narrowed_bytes(model, params) + logit_bytes(model, sampling)
         capacity = capacity or min(hosts.gather_over(layout.mesh, runtime.capacity()))
         share = _CPU_SHARE if layout.device.platform == "cpu" else _SHARE
         budget = max(least, share * (capacity - taken - others))
@@ -91,6 +102,14 @@ def page_count(model: Decoder, sampling: Sampling) -> int:
     if sampling.cache_bytes is None:
         return pages
     return min(pages, sampling.cache_bytes // _page_bytes(model))
+
+
+def serves_every_slot(model: Decoder, sampling: Sampling) -> bool:
+    """Whether the budget holds a short response in each slot. With less, slots would stay idle."""
+    tokens = min(sampling.max_new_tokens, _SHORT_RESPONSE)
+    tokens += sampling.max_prompt_tokens // sampling.group_size
+    needed = sampling.slots // model.layout.replicas * tokens * token_bytes(model)
+    return sampling.cache_bytes is None or needed <= sampling.cache_bytes
 
 
 def shapes(model: Decoder, sampling: Sampling) -> Cache:

@@ -38,9 +38,7 @@ from jgrpo.training.cadence import epochs_of
 from jgrpo.training.engine_builder import make_sampler
 from jgrpo.training.run import run_to_end
 from jgrpo.training.setup.grpo import GrpoSetup, make_setup
-from jgrpo.training.setup.out_of_memory import advice
 from jgrpo.training.setup.pins import pinned
-from jgrpo.training.setup.residents import with_cache_budgets
 from jgrpo.training.weights.pretrained import Pretrained
 from jgrpo.training.weights.snapshot import Snapshot
 from jgrpo.workdir.records import TraceLog
@@ -50,14 +48,13 @@ def train(config: Config, workdir: Path) -> Snapshot:
     """Trains, or resumes from the workdir's newest checkpoint, and exports the result."""
     warn_of_idle_settings(config)
     config = pinned(config, workdir)
-    setup = with_cache_budgets(config, hosts.together(lambda: make_setup(config, jax.devices())))
+    setup = hosts.together(lambda: make_setup(config, jax.devices()))
     if setup.has_jetons:
         log.warning(
             "model.name comes from jeton training, whose mask and prompts GRPO does not use"
         )
     warn_of_idle_keys(config, setup.train, setup.held_out)
-    remedy = f"{advice(config, setup)}\npython -m jgrpo.plan, with the same flags, shows the sizes."
-    return run_to_end(config, setup, workdir, GrpoBuilder, remedy)
+    return run_to_end(config, setup, workdir, GrpoBuilder)
 
 
 class _Learner(NamedTuple):

@@ -19,10 +19,7 @@ from jgrpo.training.builder import Builder, warn_of_idle_keys
 from jgrpo.training.run import run_to_end
 from jgrpo.training.setup.jeton import JetonSetup, make_setup
 from jgrpo.training.setup.pins import pinned
-from jgrpo.training.setup.residents import with_cache_budgets
 from jgrpo.training.weights.pretrained import Pretrained
-
-_REMEDY = "Try --config.trainer.remat, or a lower jeton.max_seq_len or rollout.cache_gib."
 
 
 def train(config: Config, workdir: Path) -> None:
@@ -37,9 +34,9 @@ def train(config: Config, workdir: Path) -> None:
             if operator.attrgetter(path)(config) == KEYS[path].default != value:
                 log.info("%s is %r, as the model was trained", path, value)
                 config = replace_keys(config, {path: value})
-    setup = with_cache_budgets(config, hosts.together(lambda: make_setup(config, jax.devices())))
+    setup = hosts.together(lambda: make_setup(config, jax.devices()))
     warn_of_idle_keys(config, setup.held_out)
-    run_to_end(config, setup, workdir, JetonBuilder, _REMEDY)
+    run_to_end(config, setup, workdir, JetonBuilder)
 
 
 class JetonBuilder(Builder[JetonSetup]):

@@ -31,12 +31,10 @@ from jgrpo.training.builder import Builder, warn_of_idle_keys
 from jgrpo.training.cadence import epochs_of
 from jgrpo.training.run import run_to_end
 from jgrpo.training.setup.pins import pinned
-from jgrpo.training.setup.residents import with_cache_budgets
 from jgrpo.training.setup.sft import SftSetup, make_setup
 from jgrpo.training.weights.pretrained import Pretrained
 from jgrpo.training.weights.snapshot import Snapshot
 
-_REMEDY = "Try --config.trainer.remat, --config.lora.rank=16 or a lower --config.sft.max_tokens."
 _OF_SAMPLING = "entropy", "mismatch/mean_abs", "packing/packs_per_response"
 
 
@@ -45,11 +43,11 @@ def train(config: Config, workdir: Path) -> Snapshot:
     config = for_supervised_training(config)
     warn_of_idle_settings(config, "sft")
     config = pinned(config, workdir)
-    setup = with_cache_budgets(config, hosts.together(lambda: make_setup(config, jax.devices())))
+    setup = hosts.together(lambda: make_setup(config, jax.devices()))
     if setup.has_jetons:
         log.warning("model.name comes from jeton training, whose mask and prompts are not used")
     warn_of_idle_keys(config, setup.held_out)
-    return run_to_end(config, setup, workdir, SftBuilder, _REMEDY)
+    return run_to_end(config, setup, workdir, SftBuilder)
 
 
 def _groups(problems: Iterable[Problem]) -> list[Group]:

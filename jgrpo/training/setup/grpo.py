@@ -39,6 +39,8 @@ class RunSetup(ModelSetup):
     tool_syntax: Syntax | None = None
     teacher: Decoder | None = None
     pack_length: int
+    update_tokens: int  # The most tokens in one update.
+    length_keys: str  # The flags that make sequences shorter, for advice on memory.
     epoch: Epoch
     schedule: Schedule  # For the reward functions.
     prompts_sha256: str  # A resume is refused if the training prompts have changed.
@@ -101,6 +103,7 @@ def make_setup(
     if held_out:
         eval_sampling = sizer.for_evaluation(config.eval, held_out.longest, len(held_out))
 
+    group = longest + rollout.group_size * rollout.max_new_tokens
     setup = GrpoSetup(
         **vars(base),
         held_out=held_out,
@@ -115,6 +118,8 @@ def make_setup(
         sampling=sampling,
         eval_sampling=eval_sampling,
         pack_length=_pack_length(config, longest),
+        update_tokens=rollout.prompts_per_step * group // config.trainer.minibatches,
+        length_keys="--config.rollout.max_new_tokens or --config.data.max_prompt_tokens",
         algorithm=algorithm,
     )
     if not config.teacher.name:

@@ -34,8 +34,12 @@ _MAX_PIECES_PER_PACK = 32  # Each piece holds a hidden state of every aligned la
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class JetonSetup(RunSetup):
     pipeline: Pipeline | None
-    packer: Packer
+    seats: int  # The most pieces in one pack.
     layers: tuple[int, ...]
+
+    @property
+    def packer(self) -> Packer:
+        return Packer(self.pack_length, self.microbatch_rows, self.seats)
 
 
 def make_setup(config: Config, devices: Sequence[jax.Device]) -> JetonSetup:
@@ -82,12 +86,13 @@ def make_setup(config: Config, devices: Sequence[jax.Device]) -> JetonSetup:
         pipeline, rows, identity = _pipeline(config, encoder, frozenset(held_out.keys.tolist()))
     encoding = current, style.template, encoder.columns, config.data.transform
     identity = identity, encoding, jeton.shuffle_buffer
-    packer = _packer(config, base.microbatch_rows, encoder.config.max_seq_len)
     return JetonSetup(
         **vars(base),
         algorithm=algorithm_of(config, base.trained_shapes),
         held_out=held_out,
-        pack_length=packer.length,
+        pack_length=_pack_length(config, longest := encoder.config.max_seq_len),
+        update_tokens=jeton.batch_size * longest,
+        length_keys="--config.jeton.max_seq_len",
         epoch=(epoch := Epoch(rows, jeton.batch_size)),
         prompts_sha256=hashlib.sha256(ascii(identity).encode()).hexdigest(),
         answers_sha256=[],
@@ -95,7 +100,7 @@ def make_setup(config: Config, devices: Sequence[jax.Device]) -> JetonSetup:
         pipeline=pipeline,
         eval_problems=problems,
         eval_sampling=sampling,
-        packer=packer,
+        seats=min(jeton.batch_size, _MAX_PIECES_PER_PACK),
         layers=_layers(config, model.architecture.layers),
     )
 
@@ -145,11 +150,11 @@ def _pipeline(
     return pipeline, count, (reader.identity or [row.values for row in first], source.options)
 
 
-def _packer(config: Config, rows: int, longest: int) -> Packer:
+def _pack_length(config: Config, longest: int) -> int:
     length = config.trainer.pack_length or longest
     if length < longest:
         raise InputError(f"trainer.pack_length ({length}) is below jeton.max_seq_len ({longest})")
-    return Packer(length, rows, min(config.jeton.batch_size, _MAX_PIECES_PER_PACK))
+    return length
 
 
 def _layers(config: Config, count: int) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from jgrpo.config.sections.data import SftConfig
 from jgrpo.data.loading import Loader
 from jgrpo.data.rows.checks import Choice
 from jgrpo.data.rows.style import Style
+from jgrpo.learner.gradient import LOGIT_CHUNK
 from jgrpo.models.architecture import read_architecture, warn_of_overflow
 from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.devices import describe_devices, make_model
@@ -77,12 +78,12 @@ def setup_model(config: Config, loader: Loader, devices: Sequence[jax.Device]) -
         warn_of_another_base(config.lora.adapter, config.model.name)
     return ModelSetup(
         folder=loader.folder,
-        model=model.clone(remat=config.trainer.remat, lora_scale=lora.scale if lora else 0.0),
+        model=model.clone(remat=bool(config.trainer.remat), lora_scale=lora.scale if lora else 0.0),
         lora=lora,
         tokenizer=loader.tokenizer,
         style=loader.style,
         microbatch_rows=config.trainer.microbatch_rows(model.layout.replicas),
-        logit_chunk=config.trainer.logit_chunk,
+        logit_chunk=config.trainer.logit_chunk or LOGIT_CHUNK,
     )
 
 

@@ -12,13 +12,11 @@ from jgrpo.system import InputError
 from jgrpo.training.setup.grpo import GrpoSetup, RunSetup
 from jgrpo.training.setup.residents import samplings_of
 
-_SHORTER = "a lower --config.rollout.max_new_tokens or --config.data.max_prompt_tokens"
 
-
-def advice(config: Config, setup: GrpoSetup, *phases: str) -> str:
+def advice(config: Config, setup: RunSetup, *phases: str) -> str:
     """Lists the changes that would save memory in these phases, or in all, the harmless first."""
     remedies = {"the update": _for_update, "sampling": _for_sampling, "the weights": _for_weights}
-    if config.rollout.engine != "native":
+    if not samplings_of(config, setup):
         del remedies["sampling"]
     lines = []
     for phase, changes in remedies.items():
@@ -27,34 +25,38 @@ def advice(config: Config, setup: GrpoSetup, *phases: str) -> str:
     return "\n".join(lines)
 
 
-def _for_update(config: Config, setup: GrpoSetup) -> Iterator[str]:
-    trainer, mesh, length = config.trainer, setup.model.layout.mesh, setup.pack_length
-    if not trainer.remat:
+def _for_update(config: Config, setup: RunSetup) -> Iterator[str]:
+    layout, length = setup.model.layout, setup.pack_length
+    mesh = layout.mesh
+    if not setup.model.remat:
         yield "--config.trainer.remat, which recomputes each layer"
-    if trainer.microbatch_size > 1:
-        yield f"a lower --config.trainer.microbatch_size than {trainer.microbatch_size}"
-    if length > (shortest := setup.longest_prompt + config.rollout.max_new_tokens - 1):
-        yield f"a lower --config.trainer.pack_length than {length}, down to {shortest}"
-    if trainer.logit_chunk > 64:
-        yield f"a lower --config.trainer.logit_chunk than {trainer.logit_chunk}"
+    if (size := setup.microbatch_rows // layout.replicas) > 1:
+        yield f"a lower --config.trainer.microbatch_size than {size}"
+    if isinstance(setup, GrpoSetup):
+        if length > (shortest := setup.longest_prompt + config.rollout.max_new_tokens - 1):
+            yield f"a lower --config.trainer.pack_length than {length}, down to {shortest}"
+    elif config.trainer.pack_length:
+        yield f"a lower --config.trainer.pack_length than {length}"
+    if setup.logit_chunk > 64:
+        yield f"a lower --config.trainer.logit_chunk than {setup.logit_chunk}"
     shapes = possible_shapes(mesh.size, setup.model.architecture)
     if wider := [shape.tensor for shape in shapes if shape.tensor > mesh.shape["tensor"]]:
         yield f"--config.mesh.tensor={min(wider)}, which divides each pack"
-    yield _SHORTER
+    yield f"a lower {setup.length_keys}"
 
 
-def _for_sampling(config: Config, setup: GrpoSetup) -> Iterator[str]:
+def _for_sampling(config: Config, setup: RunSetup) -> Iterator[str]:
     samplings = samplings_of(config, setup).values()
     size = max(device_bytes(cache.shapes(setup.model, sampling)) for sampling in samplings)
     yield f"a lower --config.rollout.cache_gib than {size / 2**30:.3g}, the KV cache's size"
     if (slots := max(sampling.slots for sampling in samplings)) > setup.model.layout.replicas:
         yield f"a lower --config.rollout.slots than {slots}"
-    yield _SHORTER
+    yield f"a lower {setup.length_keys}"
     if config.eval.max_new_tokens:
         yield "a lower --config.eval.max_new_tokens"
 
 
-def _for_weights(config: Config, setup: GrpoSetup) -> Iterator[str]:
+def _for_weights(config: Config, setup: RunSetup) -> Iterator[str]:
     if config.starts_vllm:
         yield "a lower --config.vllm.gpu_memory_utilization, if vLLM shares the GPU"
     if (copies := setup.model.layout.mesh.shape["data"]) > 1:
@@ -81,9 +83,9 @@ def check_capacity(config: Config, setup: RunSetup, remedy: str) -> None:
     if layout.device.platform != "cpu":
         return
     # The backward pass needs each layer's float32 input, and some layer's MLP activations.
-    kept = 1 if config.trainer.remat else architecture.layers
+    kept = 1 if setup.model.remat else architecture.layers
     per_token = 4 * (architecture.layers * architecture.hidden_size + kept * architecture.mlp_size)
-    tokens = config.trainer.microbatch_size * setup.pack_length
+    tokens = setup.microbatch_rows // layout.replicas * setup.pack_length
     needs = {
         f"a micro-batch of {tokens:,} tokens": tokens * per_token // layout.mesh.shape["tensor"]
     }

@@ -1,10 +1,8 @@
-"""The arrays that stay on the devices throughout a run, and the KV cache's share of the rest."""
+"""The arrays that stay on the devices throughout a run, and the samplers that share them."""
 
-import dataclasses
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from jgrpo.config.schema import Config
-from jgrpo.engines.native import cache
 from jgrpo.engines.sampling import Sampling
 from jgrpo.learner.optimizer import TrainState, state_shapes
 from jgrpo.models.decoder import Params
@@ -12,8 +10,6 @@ from jgrpo.models.hf.weights import narrow_shapes, param_shapes
 from jgrpo.models.layout import device_bytes
 from jgrpo.models.lora import overlay
 from jgrpo.training.setup.grpo import GrpoSetup, RunSetup
-
-AnySetup = TypeVar("AnySetup", bound=RunSetup)
 
 
 class Residents(NamedTuple):
@@ -53,17 +49,3 @@ def samplings_of(config: Config, setup: RunSetup) -> dict[str, Sampling]:
     training = setup.sampling if isinstance(setup, GrpoSetup) else None
     fields = {"sampling": training, "eval_sampling": setup.eval_sampling}
     return {name: x for name, x in fields.items() if x and config.rollout.engine == "native"}
-
-
-def with_cache_budgets(
-    config: Config, setup: AnySetup, *, trains: bool = True, capacity: int | None = None
-) -> AnySetup:
-    """Gives each sampler the memory that the residents leave. Every host must call this."""
-    residents = residents_of(config, setup)
-    others = sum(residents.sizes.values()) - device_bytes(residents.params) if trains else 0
-    gibibytes = config.rollout.cache_gib
-    changes: dict[str, Any] = {
-        name: cache.with_budget(setup.model, x, gibibytes, residents.params, others, capacity)
-        for name, x in samplings_of(config, setup).items()
-    }
-    return dataclasses.replace(setup, **changes)

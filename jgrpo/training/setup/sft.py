@@ -65,6 +65,8 @@ def make_setup(config: Config, devices: Sequence[jax.Device]) -> SftSetup:
         eval_sampling=sampling,
         tool_syntax=syntax_of(loader.style, loader.tokenizer),
         pack_length=_pack_length(config, longest, base.model.architecture.context_length),
+        update_tokens=config.sft.batch_size * longest,
+        length_keys="--config.sft.max_tokens",
         epoch=(epoch := Epoch(len(train), config.sft.batch_size)),
         schedule=schedule_of(config, epoch),
         prompts_sha256=train.sha256,

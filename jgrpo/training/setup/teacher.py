@@ -38,7 +38,7 @@ def teacher_of(config: Config, student: ModelSetup, context: int) -> Decoder:
             f"a prompt and its response can have {context} tokens, and the teacher's context is "
             f"{architecture.context_length}; lower max_new_tokens or data.max_prompt_tokens"
         )
-    if cause := misfit(Shape(*student.model.layout.mesh.devices.shape), architecture):
+    if cause := misfit(Shape(*student.model.layout.mesh.axis_sizes), architecture):
         raise InputError(f"the teacher does not fit the mesh: {cause}; set the keys of mesh")
     if tokenizer.chat_template not in (None, student.tokenizer.chat_template):
         log.warning("the teacher has another chat template, but reads the student's prompts")
