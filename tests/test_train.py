@@ -276,7 +276,7 @@ def test_evaluation_has_its_own_settings_and_leaves_training_alone(train, tmp_pa
     [
         ("trainer.pack_length=16", "must be at least 22"),
         (
-            "trainer.pack_length=500000 trainer.microbatch_size=4000",
+            "trainer.pack_length=500000 trainer.microbatch_size=4000 trainer.remat=false",
             "micro-batch of 2,000,000,000 tokens needs over 1,192.1 GiB",
         ),
         ("optimizer.warmup_steps=4", "exceeds the run's 3 steps"),
