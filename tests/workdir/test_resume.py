@@ -152,7 +152,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(flags, train, tmp_path):
     # The file size limit would truncate the files of these caches too.
     no_caches = {"JAX_ENABLE_COMPILATION_CACHE": "false", "PYTHONDONTWRITEBYTECODE": "1"}
     process = runs.launch(flags(tmp_path, *settings, "num_steps=9"), env=os.environ | no_caches)
-    process.rlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))  # Room for metrics, not for weights.
+    # Room for metrics, not for weights. TensorStore splits those by timing, at times to 40 kB.
+    process.rlimit(resource.RLIMIT_FSIZE, (16_000, 16_000))
     status, output = runs.finish(process)
     assert (status, "Traceback" in output) == (1, False), output
     assert "error: cannot write the checkpoint of step 2" in output
