@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 
+from experiments.scripted import force_lengths
 from jgrpo import export
 from jgrpo.config.flags import parse_flags
 from jgrpo.system import InputError
@@ -359,3 +360,9 @@ def test_the_command_reports_a_mistake_without_a_traceback():
         2,
         "error: unknown key sede; did you mean seed?\n",
     )
+
+
+def test_the_benchmarks_can_force_the_responses_lengths(train, tmp_path):
+    with force_lengths([1, 4]):
+        (line,) = train(tmp_path, "num_steps=1", "data.eval=")
+    assert line["response/mean_length"] == 2.5

@@ -121,7 +121,7 @@ class _Batch:
         for index, response in enumerate(request.responses):
             if not response.is_finished:
                 so_far = list(response.tokens), list(response.logprobs)
-                limit = self._options(request).max_new_tokens
+                limit = self._options(request, index).max_new_tokens
                 if len(response.tokens) >= limit:
                     raise ValueError(
                         f"request {request.id} has an unfinished response at its limit"
@@ -190,7 +190,7 @@ class _Batch:
         engine, request, checked = self._engine, draft.request, len(draft.tokens)
         draft.tokens += tokens
         draft.logprobs += logprobs
-        strings = [*engine.stop, *self._options(request).stop]
+        strings = [*engine.stop, *self._options(request, draft.index).stop]
         turn_start = request.responses[draft.index].turn_start
         if stop := find_stop(engine.tokenizer, strings, draft.tokens, checked, turn_start):
             self._record(draft, stop, "stop")
@@ -203,7 +203,8 @@ class _Batch:
         self._collect(request.id)
         return True
 
-    def _options(self, request: Request) -> Options:
+    def _options(self, request: Request, index: int) -> Options:
+        """The settings of the request's response `index`. Benchmarks override its length."""
         return request.options_or(self._sampling.distribution, self._sampling.max_new_tokens)
 
     def _record(
