@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jgrpo.system import hosts, log
 from jgrpo.system.errors import first_line
 
 DESCRIPTIONS = {"xla": "blockwise XLA", "tpu": "the fused TPU kernel", "cudnn": "cuDNN"}
-PAGED_DESCRIPTIONS = DESCRIPTIONS | {"tpu": "the TPU's ragged paged kernel"}
+_PAGED_DESCRIPTIONS = DESCRIPTIONS | {"tpu": "the TPU's ragged paged kernel"}
 _TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 3e-2}
 
 
@@ -96,30 +97,53 @@ def _try(differences: Callable[[], Array], dtype: DTypeLike) -> tuple[bool, str]
     return agrees, f"it differs from XLA's path by {difference:.1e} of the largest value"
 
 
-def with_checked_kernel(model: Decoder, length: int) -> Decoder:
-    """Returns `model`, switched to XLA's attention if its kernel fails the check on any host."""
+class Verdict(NamedTuple):
+    model: Decoder  # With XLA's path in the kernel's place, unless it agrees on every host.
+    name: str  # Of the kernel that was asked for.
+    agrees: bool = True
+    details: str = ""  # Empty for XLA's path, which has nothing to be compared with.
+
+    def __str__(self) -> str:
+        return f"{self.name}; {self.details}" if self.details else self.name
+
+
+def check_kernel(model: Decoder, length: int) -> Verdict:
+    """Judges the update's kernel. Every host must call this."""
     name = DESCRIPTIONS[model.kernel.name]
     if model.kernel.name == "xla":
-        log.info("attention: %s", name)
-    elif not _is_kept(model, "attention", name, try_kernel(model, length)):
-        return model.clone(kernel=Kernel("xla"))
-    return model
+        return Verdict(model, name)
+    return _verdict(model, name, try_kernel(model, length), kernel=Kernel("xla"))
+
+
+def check_paging(model: Decoder) -> Verdict:
+    """Like `check_kernel`, for the kernel that attends to the sampler's KV cache."""
+    name = _PAGED_DESCRIPTIONS[model.paging.kernel]
+    if model.paging.kernel == "xla":
+        return Verdict(model, name)
+    return _verdict(model, name, try_paging(model), paging=model.paging._replace(kernel="xla"))
+
+
+def _verdict(model: Decoder, name: str, outcome: tuple[bool, str], **fallback: Any) -> Verdict:
+    agrees, details = min(hosts.gather_over(model.layout.mesh, outcome))
+    return Verdict(model if agrees else model.clone(**fallback), name, agrees, details)
+
+
+def with_checked_kernel(model: Decoder, length: int) -> Decoder:
+    """Returns the model that `check_kernel` leaves, and says in one line how it went."""
+    return _logged("attention", check_kernel(model, length))
 
 
 @functools.cache
 def with_checked_paging(model: Decoder) -> Decoder:
-    """Like `with_checked_kernel`, for the kernel that attends to the sampler's KV cache."""
-    name = PAGED_DESCRIPTIONS[kernel := model.paging.kernel]
-    if kernel == "xla" or _is_kept(model, "sampling attention", name, try_paging(model)):
-        return model
-    return model.clone(paging=model.paging._replace(kernel="xla"))
+    """The same for `check_paging`. It says nothing of XLA's path."""
+    verdict = check_paging(model)
+    return _logged("sampling attention", verdict) if verdict.details else model
 
 
-def _is_kept(model: Decoder, role: str, name: str, outcome: tuple[bool, str]) -> bool:
-    """Whether a kernel passed its check on every host. One line says how it went."""
-    agrees, details = min(hosts.gather_over(model.layout.mesh, outcome))
-    if agrees:
-        log.info("%s: %s; %s", role, name, details)
+def _logged(role: str, verdict: Verdict) -> Decoder:
+    if verdict.agrees:
+        log.info("%s: %s", role, str(verdict))
     else:
-        log.warning("%s falls back to blockwise XLA from %s: %s", role, name, details)
-    return agrees
+        cause = verdict.name, verdict.details
+        log.warning("%s falls back to blockwise XLA from %s: %s", role, *cause)
+    return verdict.model

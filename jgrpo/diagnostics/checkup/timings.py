@@ -38,7 +38,6 @@ from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.devices import describe_devices, make_model
 from jgrpo.models.hf.weights import narrow_params, param_shapes
 from jgrpo.models.layout import device_bytes, zeros
-from jgrpo.ops.attention import Kernel
 from jgrpo.ops.losses import Objective
 from jgrpo.ops.sampling import Distribution
 from jgrpo.system import RunError, hosts, runtime
@@ -88,28 +87,17 @@ def _rows(part: str, model: Decoder, options: Options) -> Iterator[Row]:
     size = f"a random Qwen3-0.6B with {model.architecture.layers} layers"
     yield Row("model", f"{size}, {describe_devices(model)}; JAX {jax.__version__}")
     if part == "decode":
+        verdict = kernel_check.check_paging(model)
+        yield Row("sampling attention", str(verdict), verdict.agrees)
         is_cpu = model.layout.device.platform == "cpu"
-        name = kernel_check.PAGED_DESCRIPTIONS[model.paging.kernel]
-        outcome = kernel_check.try_paging(model) if model.paging.kernel != "xla" else None
-        yield (row := _agreement("sampling attention", name, outcome))
-        if not row.is_sound:
-            model = model.clone(paging=model.paging._replace(kernel="xla"))
         count = (options.slots or (16 if is_cpu else 128)) * model.layout.replicas
-        yield _time_decode(model, count, (options.tokens or (256 if is_cpu else 4096)) // 16)
+        length = (options.tokens or (256 if is_cpu else 4096)) // 16
+        yield _time_decode(verdict.model, count, length)
     else:
         tokens, sizes, _ = _update_sizes(model, options.tokens)
-        name = kernel_check.DESCRIPTIONS[model.kernel.name]
-        outcome = kernel_check.try_kernel(model, tokens) if model.kernel.name != "xla" else None
-        yield (row := _agreement("attention", name, outcome))
-        model = model.clone(remat=sizes.remat, kernel=model.kernel if row.is_sound else Kernel())
-        yield _time_update(model, tokens, sizes)
-
-
-def _agreement(role: str, name: str, outcome: tuple[bool, str] | None) -> Row:
-    if outcome is None:
-        return Row(role, name)
-    agrees, details = min(hosts.gather(outcome))
-    return Row(role, f"{name}; {details}", agrees)
+        verdict = kernel_check.check_kernel(model, tokens)
+        yield Row("attention", str(verdict), verdict.agrees)
+        yield _time_update(verdict.model.clone(remat=sizes.remat), tokens, sizes)
 
 
 def _random_params(model: Decoder) -> Params:
