@@ -81,6 +81,7 @@ class Estimator:
     def __init__(self, setup: GrpoSetup, residents: Residents, *, compiles: bool) -> None:
         self._setup, self._layout, self._compiles = setup, setup.model.layout, compiles
         self._state, self._params, self._reference, self._teacher, self._resident = residents
+        self._sizes = Sizes(setup.microbatch_size, setup.model.remat, setup.logit_chunk)
 
     def _program(self, name: str, by_formula: int, program: Any, *arguments: Any) -> Program:
         return _compile(name, program, *arguments) if self._compiles else Program(name, by_formula)
@@ -88,12 +89,6 @@ class Estimator:
     def _scoring(self, name: str, policy: PolicyModel, params: Params, packs: Packs) -> Program:
         size = Footprint(policy.model, params).scoring(self._sizes, self._setup.pack_length)
         return self._program(name, size, score, policy, params, packs)
-
-    @property
-    def _sizes(self) -> Sizes:
-        setup = self._setup
-        size = setup.microbatch_rows // self._layout.replicas
-        return Sizes(size, setup.model.remat, setup.logit_chunk)
 
     def update(self, trainer: TrainerConfig) -> Phase:
         setup, gradient = self._setup, self._state.params
@@ -106,7 +101,7 @@ class Estimator:
         selected = packs.sequences.update(dtype=bool) if selects else None
         lesson = Lesson(packs.sampler_logprobs, 1.0, 1.0) if setup.teacher else None
         batch = packs, old, reference, Totals(1.0, 1.0), selected, lesson
-        accumulate = accumulator(setup.policy, objective) if self._compiles else None
+        accumulate = accumulator(setup.policy, objective)
         backward = Footprint(setup.model, self._params).gradient(self._sizes, setup.pack_length)
         largest = max(map(device_bytes, jax.tree.leaves(gradient)))
         step = apply_gradient, optimizer, self._layout, self._state, gradient, 1.0

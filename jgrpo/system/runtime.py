@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 from jgrpo.ops.attention import Kernel, Paging
-from jgrpo.system import heap
+from jgrpo.system import heap, hosts
 from jgrpo.system.errors import InputError, first_line
 from jgrpo.system.userfiles import cache_home
 
@@ -117,6 +117,11 @@ def capacity() -> int:
     if statistics := jax.local_devices()[0].memory_stats():
         return statistics["bytes_limit"]
     return psutil.virtual_memory().total // jax.local_device_count()
+
+
+def least_capacity(mesh: jax.sharding.Mesh) -> int:
+    """The lowest `capacity` among the mesh's hosts, all of which must call this."""
+    return min(hosts.gather_over(mesh, capacity()))
 
 
 def narrower_widths(slots: int, max_new_tokens: int, mesh: jax.sharding.Mesh) -> list[int]:

@@ -75,7 +75,8 @@ def test_a_kernel_that_fails_is_reported_and_xla_is_timed(tiny_model):
     ("chip", "layers", "tokens"), [("h100", 28, 16_384), ("l4", 28, 16_384), ("t4", 21, 4096)]
 )
 def test_the_model_and_the_pack_are_as_large_as_fit(monkeypatch, chip, layers, tokens):
-    monkeypatch.setattr(timings.runtime, "capacity", lambda: CHIPS[chip].gibibytes * 0.75 * 2**30)
+    capacity = CHIPS[chip].gibibytes * 0.75 * 2**30
+    monkeypatch.setattr(timings.runtime, "least_capacity", lambda _: capacity)
     monkeypatch.setattr(jax, "devices", lambda: [CHIPS[chip]])
     model = timings._model(None)
     assert (model.architecture.layers, timings._update_sizes(model, None)[0]) == (layers, tokens)

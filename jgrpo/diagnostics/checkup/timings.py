@@ -176,7 +176,7 @@ def _update_sizes(model: Decoder, wanted: int | None) -> tuple[int, Sizes, bool]
     """A pack's length (`wanted`, or the longest that fits), its sizes, and whether they fit."""
     shapes, config = param_shapes(model), TrainerConfig(microbatch_size=1)
     # The weights, their gradient and Adam's two moments.
-    room = usable(model, min(hosts.gather(runtime.capacity()))) - 4 * device_bytes(shapes)
+    room = usable(model, runtime.least_capacity(model.layout.mesh)) - 4 * device_bytes(shapes)
     lengths = [256] if model.layout.device.platform == "cpu" else [16_384, 8192, 4096, 2048]
     for tokens in [wanted] if wanted else lengths:
         sizes, fits = fastest_sizes(model, shapes, config, length=tokens, packs=1, room=room)

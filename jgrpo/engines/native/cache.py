@@ -16,7 +16,7 @@ from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.hf.weights import narrowed_bytes
 from jgrpo.models.layout import device_bytes, zeros
 from jgrpo.ops.attention import Pool, pool_shapes
-from jgrpo.system import InputError, hosts, runtime
+from jgrpo.system import InputError, runtime
 
 Cache: TypeAlias = list[Pool]  # A pool for each layer.
 
@@ -78,7 +78,7 @@ def with_budget(
         layout = model.layout
         params = layout.describe_params(params)  # A caller's weights may be NumPy arrays.
         taken = device_bytes(params) + narrowed_bytes(model, params) + logit_bytes(model, sampling)
-        capacity = capacity or min(hosts.gather_over(layout.mesh, runtime.capacity()))
+        capacity = capacity or runtime.least_capacity(layout.mesh)
         share = _CPU_SHARE if layout.device.platform == "cpu" else _SHARE
         budget = max(least, share * (capacity - taken - others))
     elif (budget := gibibytes * 2**30) < least:

@@ -36,9 +36,13 @@ class ModelSetup:
     lora: Lora | None
     tokenizer: Tokenizer
     style: Style
-    microbatch_rows: int
+    microbatch_size: int
     logit_chunk: int
     export_fields: dict[str, Any] = dataclasses.field(default_factory=dict)  # For config.json.
+
+    @property
+    def microbatch_rows(self) -> int:
+        return self.microbatch_size * self.model.layout.replicas
 
     @property
     def trained_shapes(self) -> Params:
@@ -82,7 +86,7 @@ def setup_model(config: Config, loader: Loader, devices: Sequence[jax.Device]) -
         lora=lora,
         tokenizer=loader.tokenizer,
         style=loader.style,
-        microbatch_rows=config.trainer.microbatch_rows(model.layout.replicas),
+        microbatch_size=config.trainer.microbatch_size or 1,
         logit_chunk=config.trainer.logit_chunk or LOGIT_CHUNK,
     )
 

@@ -26,11 +26,10 @@ def advice(config: Config, setup: RunSetup, *phases: str) -> str:
 
 
 def _for_update(config: Config, setup: RunSetup) -> Iterator[str]:
-    layout, length = setup.model.layout, setup.pack_length
-    mesh = layout.mesh
+    mesh, length = setup.model.layout.mesh, setup.pack_length
     if not setup.model.remat:
         yield "--config.trainer.remat, which recomputes each layer"
-    if (size := setup.microbatch_rows // layout.replicas) > 1:
+    if (size := setup.microbatch_size) > 1:
         yield f"a lower --config.trainer.microbatch_size than {size}"
     if isinstance(setup, GrpoSetup):
         if length > (shortest := setup.longest_prompt + config.rollout.max_new_tokens - 1):
@@ -85,7 +84,7 @@ def check_capacity(config: Config, setup: RunSetup, remedy: str) -> None:
     # The backward pass needs each layer's float32 input, and some layer's MLP activations.
     kept = 1 if setup.model.remat else architecture.layers
     per_token = 4 * (architecture.layers * architecture.hidden_size + kept * architecture.mlp_size)
-    tokens = setup.microbatch_rows // layout.replicas * setup.pack_length
+    tokens = setup.microbatch_size * setup.pack_length
     needs = {
         f"a micro-batch of {tokens:,} tokens": tokens * per_token // layout.mesh.shape["tensor"]
     }

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 from pathlib import Path
 
 from jgrpo.config.keys import replace_keys
@@ -13,7 +12,7 @@ from jgrpo.models.hf.hub import commit_of, folder_of
 from jgrpo.system import hosts, log
 from jgrpo.system.runtime import devices_at_hand
 from jgrpo.tools.catalogue import Catalogue
-from jgrpo.training.setup.sizes import SIZE_KEYS
+from jgrpo.training.setup.sizes import unset_sizes
 from jgrpo.workdir.checkpoint_dir import checkpoint_folder
 from jgrpo.workdir.checkpoints import Progress, newest_progress_in
 from jgrpo.workdir.kept import parent_of
@@ -70,5 +69,4 @@ def _with_sizes_of(progress: Progress, config: Config) -> Config:
     if is_elsewhere or any(key.startswith(_OF_MEMORY) for key in changes):
         return config
     saved = settings_in(progress)
-    unset = [key for key in SIZE_KEYS if operator.attrgetter(key)(config) is None]
-    return replace_keys(config, {key: saved[key] for key in unset})
+    return replace_keys(config, {key: saved[key] for key in unset_sizes(config)})
