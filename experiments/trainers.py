@@ -31,7 +31,7 @@ def product_dtype() -> str:
 
 def job_for(load: workload.Workload, steps: int) -> Job:
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.MODEL)
-    rows = workload.problems(tokenizer, load, steps)
+    rows = workload.problems(tokenizer, load, steps * load.prompts)
     return Job(rows, load.prompts, load.new_tokens, product_dtype(), load.microbatch)
 
 

@@ -15,11 +15,13 @@ class Workload(NamedTuple):
     clauses: tuple[int, int]
     new_tokens: int
     microbatch: int  # The microbatch size that suits TRL.
+    shots: int = 0  # Solved problems, in a system message that all prompts share.
 
 
 SHORT = Workload(8, range(48, 97), (1, 5), 64, 8)
 LONG = Workload(4, range(384, 449), (40, 50), 32, 4)
-WORKLOADS = {"short": SHORT, "long": LONG}
+FEWSHOT = Workload(4, range(560, 721), (2, 4), 32, 4, shots=12)
+WORKLOADS = {"short": SHORT, "long": LONG, "fewshot": FEWSHOT}
 
 
 def word_problem(rng: random.Random, clauses: tuple[int, int]) -> dict[str, Any]:
@@ -38,11 +40,17 @@ def word_problem(rng: random.Random, clauses: tuple[int, int]) -> dict[str, Any]
     return {"prompt": [{"role": "user", "content": question}], "answer": str(total)}
 
 
-def problems(tokenizer: Any, workload: Workload, steps: int) -> list[dict[str, Any]]:
+def problems(tokenizer: Any, workload: Workload, count: int, seed: int = 0) -> list[dict[str, Any]]:
     """Returns seeded word problems whose prompts have the workload's length."""
-    rng, rows = random.Random(0), []
-    while len(rows) < steps * workload.prompts:
+    rng, rows, system = random.Random(seed), [], []
+    if workload.shots:
+        solved = problems(tokenizer, SHORT, workload.shots, seed + 1)
+        shots = [f"{row['prompt'][0]['content']}\nAnswer: {row['answer']}" for row in solved]
+        text = "\n\n".join(["Explain each step. Some earlier problems:", *shots])
+        system = [{"role": "system", "content": text}]
+    while len(rows) < count:
         row = word_problem(rng, workload.clauses)
+        row["prompt"] = system + row["prompt"]
         encoded = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)
         if len(encoded["input_ids"]) in workload.prompt_tokens:
             rows.append(row)
