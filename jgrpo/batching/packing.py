@@ -1,17 +1,24 @@
 """Packing groups of responses into rows of one length.
 
-A pack is one such row. It holds one or more groups, each as `[prompt | response | response ...]`,
-so responses share a copy of their prompt. `visible_until` keeps them from attending to each other.
+A pack is one such row. It holds a prefix tree, laid out depth first, so a start that sequences have
+in common is there once. `visible_until` keeps the tree's branches from attending to each other.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jaxtyping import Float, Int
 
+from jgrpo.batching import trees
+from jgrpo.batching.trees import Size
+
 Arrays = TypeVar("Arrays", np.ndarray, jax.Array)  # NumPy on the host, JAX on the mesh.
+
+# In a shorter pack, leaving out half of the work would not repay compiling for that case.
+LONG_PACK = 512
+_REPEATS = 4  # An update's packs have room for this many predictions for each of their tokens.
 
 
 class Sample(NamedTuple):
@@ -37,11 +44,6 @@ class Sample(NamedTuple):
         value = self.advantage
         return value if isinstance(value, float | int) else float(self.advantages.mean())
 
-    @property
-    def size(self) -> int:
-        """The positions that the response takes in a pack. Its last token is only a target."""
-        return len(self.tokens) - 1
-
 
 class Group(NamedTuple):
     """A prompt's token ids, and the responses that share them."""
@@ -51,103 +53,110 @@ class Group(NamedTuple):
 
 
 class Packs(NamedTuple, Generic[Arrays]):
-    """`B` packs: `T` tokens that the decoder reads, and up to `T` predictions to score."""
+    """`B` packs: `T` tokens that the decoder reads, and up to `N` predictions to score.
+
+    Each response lists all its predictions, even those that another shares. At most `T` differ.
+    """
 
     tokens: Int[Arrays, "B T"]
     positions: Int[Arrays, "B T"]
     visible_until: Int[Arrays, "B T"]  # Tokens from this index on cannot attend to the token.
 
-    sources: Int[Arrays, "B T"]  # The index of the hidden state that makes each prediction.
-    targets: Int[Arrays, "B T"]  # The token that is predicted.
-    sequences: Int[Arrays, "B T"]  # The response's number within the pack, or -1 on padding.
-    advantages: Float[Arrays, "B T"]
-    sampler_logprobs: Float[Arrays, "B T"]
-    relative_temperatures: Float[Arrays, "B T"]
+    sources: Int[Arrays, "B N"]  # The index of the hidden state that makes each prediction.
+    targets: Int[Arrays, "B N"]  # The token that is predicted.
+    sequences: Int[Arrays, "B N"]  # The response's number within the pack, or -1 on padding.
+    advantages: Float[Arrays, "B N"]
+    sampler_logprobs: Float[Arrays, "B N"]
+    relative_temperatures: Float[Arrays, "B N"]
 
 
-def _room_needed(group: Group) -> int:
-    """The room a group takes in a pack: its tokens or its predictions, whichever are more."""
-    tokens = len(group.prompt) + sum(sample.size for sample in group.samples)
-    return max(tokens, sum(len(sample.tokens) for sample in group.samples))
+def paths_of(group: Group) -> list[trees.Path]:
+    """The responses that have a token to train on, each with the prompt."""
+    prompt, paths = np.asarray(group.prompt, np.int32), []
+    for sample in group.samples:
+        if not len(kept := sample.trained):
+            continue
+        if not len(prompt) + kept[0]:
+            raise ValueError("a response without a prompt cannot train on its first token")
+        tokens = np.concatenate([prompt, np.asarray(sample.tokens, np.int32)[: kept[-1] + 1]])
+        weights = sample.advantages, np.take(sample.logprobs, kept)
+        paths.append(trees.Path(tokens, len(prompt) + kept, *weights, sample.relative_temperature))
+    return paths
 
 
-def _split(group: Group, room: int) -> tuple[Group, Group]:
-    """Splits a group into the responses that fit in `room`, taken longest first, and the rest."""
-    taken: list[Sample] = []
-    left: list[Sample] = []
-    for sample in sorted(group.samples, key=lambda s: -s.size):
-        fits = _room_needed(Group(group.prompt, [*taken, sample])) <= room
-        (taken if fits else left).append(sample)
-    return Group(group.prompt, taken), Group(group.prompt, left)
+def tree_of(groups: Sequence[Group]) -> Iterator[tuple[trees.Path, Size]]:
+    """The groups' paths in one tree, however large, and what each of them adds to it."""
+    paths = trees.depth_first(path for group in groups for path in paths_of(group))
+    return zip(paths, trees.growths(paths), strict=True)
 
 
-def _assign_to_packs(groups: Sequence[Group], length: int) -> list[list[Group]]:
-    """Fills each pack with whole groups, largest first, and tops it up with part of another."""
-    waiting = [(_room_needed(group), group) for group in groups if group.samples]
-    packs = []
-    while waiting:
-        pack, room, later = [], length, []
-        for size, group in sorted(waiting, key=lambda item: -item[0]):
-            if size <= room:
-                pack.append(group)
-                room -= size
-            else:
-                later.append((size, group))
-        for i, (_, group) in enumerate(later):
-            if len(group.prompt) > room:
-                continue
-            part, rest = _split(group, room)
-            if part.samples:
-                pack.append(part)
-                later[i] = _room_needed(rest), rest
-                break
-        if not pack:
-            raise ValueError(f"a prompt and its response do not fit in a pack of {length} tokens")
-        packs.append(pack)
-        waiting = later
-    return packs
-
-
-def _fill(groups: Sequence[Group], length: int) -> Packs:
+def _fill(paths: Sequence[trees.Path], room: Size) -> Packs:
     """Builds one pack's arrays. A padding token attends only to itself and predicts nothing."""
-    tokens, positions, sources, targets = np.zeros((4, length), np.int32)
-    advantages, logprobs = np.zeros((2, length), np.float32)
-    temperatures = np.ones(length, np.float32)
-    visible_until = np.arange(1, length + 1, dtype=np.int32)
-    sequences = np.full(length, -1, np.int32)
-    end = predicted = count = 0
-    for prompt, samples in groups:
-        shared = slice(end, end := end + len(prompt))
-        tokens[shared], positions[shared] = prompt, np.arange(len(prompt))
-        for sample in samples:
-            span = slice(end, end := end + sample.size)
-            tokens[span], visible_until[span] = sample.tokens[:-1], end
-            positions[span] = len(prompt) + np.arange(sample.size)
+    tokens, positions = np.zeros((2, room.tokens), np.int32)
+    visible_until = np.arange(1, room.tokens + 1, dtype=np.int32)
+    sources, targets = np.zeros((2, room.predictions), np.int32)
+    advantages, logprobs = np.zeros((2, room.predictions), np.float32)
+    temperatures = np.ones(room.predictions, np.float32)
+    sequences = np.full(room.predictions, -1, np.int32)
+    places = np.zeros(0, int)  # Where each input of the current path is in the pack.
+    end = predicted = 0
+    for number, (path, added) in enumerate(zip(paths, trees.growths(paths), strict=True)):
+        inputs = path.tokens[:-1]
+        places = np.r_[places[: len(inputs) - added.tokens], end : (end := end + added.tokens)]
+        tokens[places], positions[places] = inputs, np.arange(len(inputs))
+        visible_until[places] = end
 
-            kept = sample.trained
-            pairs = slice(predicted, predicted := predicted + len(kept))
-            sources[pairs] = np.r_[shared.stop - 1, span.start : span.stop][kept]
-            targets[pairs] = np.take(sample.tokens, kept)
-            logprobs[pairs] = np.take(sample.logprobs, kept)
-            advantages[pairs], sequences[pairs] = sample.advantages, count
-            temperatures[pairs] = sample.relative_temperature
-            count += 1
-        visible_until[shared] = end
+        pairs = slice(predicted, predicted := predicted + added.predictions)
+        sources[pairs], targets[pairs] = places[path.trained - 1], path.tokens[path.trained]
+        advantages[pairs], logprobs[pairs] = path.advantages, path.logprobs
+        sequences[pairs], temperatures[pairs] = number, path.temperature
     predictions = sources, targets, sequences, advantages, logprobs, temperatures
     return Packs(tokens, positions, visible_until, *predictions)
 
 
+def _stack(contents: Sequence[Sequence[trees.Path]], room: Size, rows: int) -> Packs:
+    filled = [_fill(paths, room) for paths in [*contents, *[[]] * (rows - len(contents))]]
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *filled)
+
+
+class Packer(NamedTuple):
+    """Packs responses into micro-batches of `rows` packs. Empty packs pad the last one."""
+
+    rows: int
+    room: Size
+    shorter: Size | None = None  # For the last micro-batch, if its responses fit.
+
+    @classmethod
+    def plain(cls, *, length: int, rows: int) -> "Packer":
+        """For micro-batches whose arrays are all `[rows, length]`."""
+        return cls(rows, Size(length, length, length))
+
+    @classmethod
+    def for_updates(cls, *, length: int, rows: int) -> "Packer":
+        """Has room for repeated predictions, and halves the length of a half-empty last one."""
+        room, half = (Size(n, n, _REPEATS * n) for n in (length, length // 2))
+        return cls(rows, room, half if length >= LONG_PACK else None)
+
+    def pack(self, groups: Sequence[Group]) -> list[Packs]:
+        contents = trees.split(map(paths_of, groups), self.room)
+        parts = [contents[i : i + self.rows] for i in range(0, len(contents), self.rows)]
+        batches = [_stack(part, self.room, self.rows) for part in parts]
+        if self.shorter and parts:
+            longest = max(len(path.tokens) - 1 for paths in parts[-1] for path in paths)
+            is_short = longest <= self.shorter.tokens
+            if is_short and len(again := trees.split(parts[-1], self.shorter)) <= self.rows:
+                batches[-1] = _stack(again, self.shorter, self.rows)
+        return batches
+
+    @property
+    def shapes(self) -> list[Packs]:
+        """Each kind of micro-batch, with shapes in place of arrays. The full one comes first."""
+        return [
+            jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.rows, *x.shape), x.dtype), empty)
+            for empty in (_fill([], room) for room in (self.room, self.shorter) if room)
+        ]
+
+
 def pack(groups: Sequence[Group], *, length: int, rows: int) -> list[Packs]:
     """Packs each response once, into micro-batches of `rows` packs. Empty packs pad the last."""
-    contents = _assign_to_packs(groups, length)
-    contents += [[]] * (-len(contents) % rows)
-    filled = [_fill(content, length) for content in contents]
-    return [
-        jax.tree.map(lambda *arrays: np.stack(arrays), *filled[start : start + rows])
-        for start in range(0, len(filled), rows)
-    ]
-
-
-def pack_shapes(*, length: int, rows: int) -> Packs:
-    """A micro-batch, with shapes in place of arrays."""
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, length), x.dtype), _fill([], length))
+    return Packer.plain(length=length, rows=rows).pack(groups)

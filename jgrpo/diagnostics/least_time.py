@@ -13,9 +13,10 @@ from jgrpo.models.layout import device_bytes
 
 
 def _group(prompt: int, sampling: Sampling) -> list[Group]:
-    """A prompt with responses of full length. Only the lengths are read."""
-    response = Sample(range(sampling.max_new_tokens), (), 0.0)
-    return [Group(range(prompt), [response] * sampling.group_size)]
+    """A prompt with responses of full length, which share nothing else."""
+    new = sampling.max_new_tokens
+    responses = [Sample([i] * new, [0.0] * new, 1.0) for i in range(sampling.group_size)]
+    return [Group(range(prompt), responses)]
 
 
 def update_seconds(

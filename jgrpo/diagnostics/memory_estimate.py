@@ -6,21 +6,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jgrpo.batching.packing import Packs, pack_shapes
 from jgrpo.config.sections.update import TrainerConfig
 from jgrpo.engines.native import cache, decoding
 from jgrpo.engines.sampling import Sampling
 from jgrpo.learner.footprint import Footprint, Sizes
-from jgrpo.learner.gradient import Lesson, PolicyModel, accumulator, score
-from jgrpo.learner.optimizer import apply_gradient
-from jgrpo.models.decoder import Params
 from jgrpo.models.hf.weights import narrow_shapes, narrowed_bytes
 from jgrpo.models.layout import device_bytes
-from jgrpo.ops.losses import Totals
 from jgrpo.system import RunError
 from jgrpo.system.errors import first_line
 from jgrpo.system.runtime import is_out_of_memory
 from jgrpo.training.setup.grpo import GrpoSetup
+from jgrpo.training.setup.programs import Call, sampling_calls, update_calls
 from jgrpo.training.setup.residents import Residents
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -46,8 +42,8 @@ class Phase(NamedTuple):
         return sum(self.arrays.values()) + max(program.extra for program in self.programs)
 
 
-def _compile(name: str, program: Any, *arguments: Any) -> Program:
-    lowered = program.lower(*arguments)
+def _compile(call: Call) -> Program:
+    name, arguments, lowered = call.name, call.arguments, call.lower()
     text = lowered.as_text()
     has_kernel = any(call in text for call in _FUSED_CALLS)
     given = device_bytes([x for x in jax.tree.leaves(arguments) if _is_placed(x)])
@@ -79,62 +75,42 @@ class Estimator:
     """Sizes a run's programs from the shapes and shardings of their arguments."""
 
     def __init__(self, setup: GrpoSetup, residents: Residents, *, compiles: bool) -> None:
-        self._setup, self._layout, self._compiles = setup, setup.model.layout, compiles
-        self._state, self._params, self._reference, self._teacher, self._resident = residents
+        self._setup, self._compiles = setup, compiles
+        self._residents, self._params = residents, residents.params
         self._sizes = Sizes(setup.microbatch_size, setup.model.remat, setup.logit_chunk)
 
-    def _program(self, name: str, by_formula: int, program: Any, *arguments: Any) -> Program:
-        return _compile(name, program, *arguments) if self._compiles else Program(name, by_formula)
-
-    def _scoring(self, name: str, policy: PolicyModel, params: Params, packs: Packs) -> Program:
-        size = Footprint(policy.model, params).scoring(self._sizes, self._setup.pack_length)
-        return self._program(name, size, score, policy, params, packs)
+    def _program(self, call: Call, by_formula: int) -> Program:
+        return _compile(call) if self._compiles else Program(call.name, by_formula)
 
     def update(self, trainer: TrainerConfig) -> Phase:
-        setup, gradient = self._setup, self._state.params
-        rows = setup.microbatch_rows
-        packs = self._layout.describe(pack_shapes(length=setup.pack_length, rows=rows), "rows")
-        old = None if trainer.is_on_policy else packs.sampler_logprobs
-        reference = packs.sampler_logprobs if self._reference else None
-        objective, optimizer = setup.algorithm.objective, setup.algorithm.optimizer
-        selects = objective.top_entropy_fraction < 1
-        selected = packs.sequences.update(dtype=bool) if selects else None
-        lesson = Lesson(packs.sampler_logprobs, 1.0, 1.0) if setup.teacher else None
-        batch = packs, old, reference, Totals(1.0, 1.0), selected, lesson
-        accumulate = accumulator(setup.policy, objective)
-        backward = Footprint(setup.model, self._params).gradient(self._sizes, setup.pack_length)
-        largest = max(map(device_bytes, jax.tree.leaves(gradient)))
-        step = apply_gradient, optimizer, self._layout, self._state, gradient, 1.0
-        programs = [
-            self._program("gradient", backward, accumulate, self._params, gradient, *batch),
-            self._program("optimizer", largest, *step),
-        ]
-        if old or selects:
-            programs += [self._scoring("old policy", setup.policy, self._params, packs)]
-        if reference:
-            whole = setup.policy.untruncated
-            programs += [self._scoring("reference", whole, self._reference, packs)]
-        if teacher := setup.teacher_policy:
-            programs += [self._scoring("teacher", teacher, self._teacher, packs)]
-        return Phase("update", self._resident | {"gradient": device_bytes(gradient)}, programs)
+        setup, gradient, lanes = self._setup, self._residents.state.params, trainer.lanes or 1
+        programs = []
+        for call in update_calls(setup, self._residents, trainer):
+            if call.name == "gradient":
+                size = Footprint(setup.model, self._params).gradient(self._sizes, setup.pack_length)
+            elif call.name == "optimizer":
+                size = max(map(device_bytes, jax.tree.leaves(gradient)))
+            else:
+                policy, params, _ = call.arguments
+                size = Footprint(policy.model, params).scoring(self._sizes, setup.pack_length)
+            programs.append(self._program(call, size))
+        programs[0] = programs[0]._replace(extra=lanes * programs[0].extra)
+        arrays = self._residents.sizes | {"gradient": lanes * device_bytes(gradient)}
+        return Phase("update", arrays, programs)
 
     def sampling(self, name: str, sampling: Sampling) -> Phase:
         model = decoding.sampling_model(self._setup.model)
-        params, pools = narrow_shapes(model, self._params), cache.shapes(model, sampling)
-        rows = decoding.idle_chunk(model, sampling)
-        slots = decoding.idle_slots(model, sampling, sampling.slots)
-        key = jax.eval_shape(jax.random.key, 0)
-        prefill = decoding.prefill, model, sampling, params, pools, rows
-        decode = decoding.decode, model, sampling, params, key, pools, slots, 1
-        activations = Footprint(model, params).forward(model.paging.prefill * model.paging.page)
+        decode, prefill = sampling_calls(model, sampling, self._params)
+        tokens = model.paging.prefill * model.paging.page
+        activations = Footprint(model, narrow_shapes(model, self._params)).forward(tokens)
         # The TPU's paged kernel asks which chip it is lowered for, and there may be none attached.
         with jax.sharding.use_abstract_mesh(model.layout.mesh.abstract_mesh):
             programs = [
-                self._program("prefill", activations, *prefill),
-                self._program("decode", cache.logit_bytes(model, sampling), *decode),
+                self._program(prefill, activations),
+                self._program(decode, cache.logit_bytes(model, sampling)),
             ]
         arrays = {
             f"{jnp.dtype(model.dtype)} weights": narrowed_bytes(model, self._params),
-            "KV cache": device_bytes(pools),
+            "KV cache": device_bytes(cache.shapes(model, sampling)),
         }
-        return Phase(name, self._resident | arrays, programs)
+        return Phase(name, self._residents.sizes | arrays, programs)

@@ -24,11 +24,16 @@ from jgrpo.system import hosts
 
 class Learner:
     def __init__(
-        self, settings: Distillation, optimizer: Optimizer, packer: Packer, frozen: Params
+        self,
+        settings: Distillation,
+        optimizer: Optimizer,
+        packer: Packer,
+        frozen: Params,
+        lanes: int = 1,
     ) -> None:
         self._settings, self._packer, self._mode = settings, packer, settings.config.mode
         layout, self._size = settings.model.layout, settings.model.architecture.hidden_size
-        self.descent = Descent(settings.model, optimizer, accumulator(settings), frozen)
+        self.descent = Descent(settings.model, optimizer, accumulator(settings), frozen, lanes)
 
         def feed(example: Any) -> Feed:
             shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), example)

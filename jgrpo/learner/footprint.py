@@ -18,6 +18,7 @@ class Sizes(NamedTuple):
     microbatch_size: int
     remat: bool
     logit_chunk: int
+    lanes: int = 1
 
 
 class Footprint:

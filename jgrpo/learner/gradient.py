@@ -11,11 +11,12 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Sharding
 from jaxtyping import Array, Bool, Float, Int
 
-from jgrpo.batching.packing import Packs
+from jgrpo.batching.packing import LONG_PACK, Packs
 from jgrpo.models.decoder import Decoder, Params, forward, output_head
 from jgrpo.models.lora import overlay
 from jgrpo.ops.logprobs import TokenScores, token_scores
 from jgrpo.ops.losses import Logprobs, Objective, Totals, aggregate, policy_loss
+from jgrpo.ops.masks import Selection
 from jgrpo.ops.sampling import Distribution
 from jgrpo.system import runtime
 
@@ -48,25 +49,41 @@ class PolicyModel:
 class Lesson(NamedTuple):
     """A teacher's scores of a micro-batch, and the weights of the advantage's two parts."""
 
-    logprobs: Float[Array, "B T"]
+    logprobs: Float[Array, "B N"]
     weight: float
     reward_weight: float
 
 
 def predicting_states(
     policy: PolicyModel, params: Params, packs: Packs
-) -> Float[Array, "B T hidden"]:
+) -> Float[Array, "B N hidden"]:
     """The hidden state that makes each prediction in the packs."""
-    hidden, _ = forward(policy.model, params, packs.tokens, packs.positions, packs.visible_until)
+    wanted = None
+    if packs.tokens.shape[1] >= LONG_PACK:
+        mark = jax.vmap(lambda none, sources, is_used: none.at[sources].max(is_used))
+        wanted = mark(jnp.zeros(packs.tokens.shape, bool), packs.sources, packs.sequences >= 0)
+    inputs = packs.tokens, packs.positions, packs.visible_until
+    hidden, _ = forward(policy.model, params, *inputs, wanted)
     hidden = jnp.take_along_axis(hidden, packs.sources[..., None], axis=1)
     return hidden / packs.relative_temperatures[..., None]  # This divides the logits too.
 
 
 @functools.partial(jax.jit, static_argnames="policy")
 def score(policy: PolicyModel, params: Params, packs: Packs) -> TokenScores:
-    """The logprobs and entropy of each prediction in the packs."""
-    hidden = predicting_states(policy, params, packs)
-    return score_hidden(policy, params, hidden, packs.targets, packs.sequences >= 0)
+    """The logprobs and entropy of each prediction in the packs.
+
+    A prediction that responses share is scored once, so the backward pass adds up their weights.
+    """
+    keys = packs.relative_temperatures, packs.targets, packs.sources
+    once = Selection.distinct(packs.sequences >= 0, keys, count=packs.tokens.shape[1])
+    distinct = packs._replace(
+        sources=once.pick(packs.sources),
+        sequences=once.is_used - 1,
+        relative_temperatures=jnp.where(once.is_used, once.pick(packs.relative_temperatures), 1),
+    )
+    hidden = predicting_states(policy, params, distinct)
+    scores = score_hidden(policy, params, hidden, once.pick(packs.targets), once.is_used)
+    return policy.model.layout.place(jax.tree.map(once.spread, scores), "rows")
 
 
 def score_hidden(
@@ -95,12 +112,14 @@ def _loss(
     objective: Objective,
     params: Params,
     packs: Packs,
-    old: Float[Array, "B T"] | None,
-    reference: Float[Array, "B T"] | None,
+    old: Float[Array, "B N"] | None,
+    reference: Float[Array, "B N"] | None,
     totals: Totals,
-    selected: Bool[Array, "B T"] | None = None,
+    selected: Bool[Array, "B N"] | None = None,
     lesson: Lesson | None = None,
+    coverage: float = 1.0,
 ) -> Shares:
+    """`coverage` is the share of the `totals`' tokens that is packed. Metrics average over those."""
     per_token = functools.partial(
         aggregate, sequences=packs.sequences, totals=totals, denominator="token"
     )
@@ -120,11 +139,9 @@ def _loss(
         logprobs, advantages, packs.sequences, totals, selected, objective=objective
     )
     metrics |= {"teacher/kl": per_token(kl)} if lesson else {}
-    return metrics | {
-        "loss": loss,
-        "entropy": per_token(scores.entropy),
-        "mismatch/mean_abs": per_token(jnp.abs(before - sampler)),
-    }
+    metrics["entropy"] = per_token(scores.entropy)
+    metrics["mismatch/mean_abs"] = per_token(jnp.abs(before - sampler))
+    return {name: share / coverage for name, share in metrics.items()} | {"loss": loss}
 
 
 def accumulator_of(model: Decoder, loss: Callable[..., Shares]) -> jax.stages.Wrapped:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jgrpo.batching.feed import PackFeed
-from jgrpo.batching.packing import Group, Packs
+from jgrpo.batching.packing import Group, Packer, Packs
 from jgrpo.learner.gradient import PolicyModel, predicting_states
 from jgrpo.learner.teacher import Teacher
 from jgrpo.models.decoder import Params, output_head
@@ -27,7 +27,7 @@ class HeldOut:
 
     def __init__(self, policy: PolicyModel, pack_length: int, rows: int) -> None:
         self._policy = policy
-        self._feed = PackFeed(policy.model.layout, length=pack_length, rows=rows)
+        self._feed = PackFeed(policy.model.layout, Packer.plain(length=pack_length, rows=rows))
 
     def likelihood(self, params: Params, sources: Sources) -> dict[str, float]:
         return self._means(sources, lambda p: _sums(_likelihood, (self._policy,), [params], [p]))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgrpo.batching.packing import Group
+from jgrpo.batching.packing import Group, tree_of
 from jgrpo.models.chips import chip_of
 from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.hf.weights import param_shapes
@@ -40,7 +40,7 @@ def _peak(model: Decoder) -> tuple[float, str]:
 
 
 class FlopCounter:
-    """Counts an update's useful FLOPs: no padding, repeated prompt, remat or reference pass."""
+    """Counts an update's useful FLOPs: no padding, repeated start, remat or reference pass."""
 
     def __init__(self, model: Decoder, trained: Params) -> None:
         arch = model.architecture
@@ -54,11 +54,11 @@ class FlopCounter:
 
     def flops(self, groups: Sequence[Group]) -> float:
         total = 0.0
-        for prompt, samples in groups:
-            sizes, shared = [sample.size for sample in samples], len(prompt)
-            pairs = sum(n * (n + 1) / 2 for n in [shared, *sizes]) + shared * sum(sizes)
-            total += self._per_token * (shared + sum(sizes)) + self._per_pair * pairs
-            total += self._per_target * (sum(sizes) + len(sizes))
+        for path, added in tree_of(groups):
+            inputs = len(path.tokens) - 1
+            pairs = added.tokens * (2 * inputs - added.tokens + 1) / 2
+            total += self._per_token * added.tokens + self._per_pair * pairs
+            total += self._per_target * added.distinct
         return total
 
 

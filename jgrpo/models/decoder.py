@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jgrpo.models.architecture import Architecture
 from jgrpo.models.layout import Layout
 from jgrpo.ops.attention import Kernel, KeyValues, Paging, pack_attention
+from jgrpo.ops.masks import Selection
 from jgrpo.ops.matmul import linear
 from jgrpo.ops.remat import rematerialised, weights_first
 from jgrpo.ops.rope import Rotation, rotate, rotation_at
@@ -82,14 +83,17 @@ class Attention(nn.Module):
     settings: _Settings
 
     @nn.compact
-    def __call__(self, x: Hidden, rotation: Rotation, context: Any) -> tuple[Hidden, Any]:
+    def __call__(
+        self, x: Hidden, rotation: Rotation, context: Any, outputs: Selection | None
+    ) -> tuple[Hidden, Any]:
         settings, arch, (rows, length, _) = self.settings, self.settings.architecture, x.shape
 
-        def project(name: str, heads: int) -> Float[Array, "B T H D"]:
+        def project(name: str, heads: int, only: Selection | None = None) -> Array:
             layer = Linear(settings, heads * arch.head_size, arch.qkv_bias, name=name)
-            return layer(x).reshape(rows, length, heads, arch.head_size)
+            y = only.spread(layer(only.pick(x))) if only else layer(x)
+            return y.reshape(rows, length, heads, arch.head_size)
 
-        queries = project("q_proj", arch.heads)
+        queries = project("q_proj", arch.heads, outputs)
         keys, values = project("k_proj", arch.key_heads), project("v_proj", arch.key_heads)
         if arch.qk_norm:
             queries = RMSNorm(arch.norm_epsilon, name="q_norm")(queries)
@@ -101,7 +105,9 @@ class Attention(nn.Module):
 
         mixed, kept = settings.attend(queries, memory, context)
         mixed = mixed.transpose(0, 3, 1, 2, 4).reshape(rows, length, -1)
-        mixed = settings.layout.place(mixed, "rows", None, "heads")
+        mixed = settings.layout.place(
+            outputs.pick(mixed) if outputs else mixed, "rows", None, "heads"
+        )
         return Linear(settings, arch.hidden_size, arch.output_bias, name="o_proj")(mixed), kept
 
 
@@ -121,15 +127,20 @@ class Block(nn.Module):
     settings: _Settings
 
     @nn.compact
-    def __call__(self, x: Hidden, rotation: Rotation, context: Any) -> tuple[Hidden, Any]:
+    def __call__(
+        self, x: Hidden, rotation: Rotation, context: Any, outputs: Selection | None = None
+    ) -> tuple[Hidden, Any]:
+        """With `outputs`, the other tokens only give keys and values, and their results are 0."""
+
         def norm(x: Hidden, name: str) -> Hidden:
             normed = RMSNorm(self.settings.architecture.norm_epsilon, name=name)(x)
             return self.settings.layout.place(normed, "rows", None, "stream")
 
         attention = Attention(self.settings, name="self_attn")
-        update, kept = attention(norm(x, "input_layernorm"), rotation, context)
-        x += update
-        return x + MLP(self.settings, name="mlp")(norm(x, "post_attention_layernorm")), kept
+        update, kept = attention(norm(x, "input_layernorm"), rotation, context, outputs)
+        x = (outputs.pick(x) if outputs else x) + update
+        x += MLP(self.settings, name="mlp")(norm(x, "post_attention_layernorm"))
+        return outputs.spread(x) if outputs else x, kept
 
 
 class Decoder(nn.Module):
@@ -151,8 +162,12 @@ class Decoder(nn.Module):
         positions: Int[Array, "B T"],
         attend: Attend,
         contexts: list[Any],
+        wanted: Bool[Array, "B T"] | None = None,
     ) -> tuple[Hidden, list[Any]]:
-        """Returns the hidden states, and the second result of `attend` on each layer's context."""
+        """Returns the hidden states, and the second result of `attend` on each layer's context.
+
+        If only some tokens' states are `wanted`, those of the others may be junk.
+        """
         arch, layout = self.architecture, self.layout
         rotation = rotation_at(positions, frequencies=arch.rope_frequencies)
         x = Table(arch, name="embed_tokens")()[layout.place(tokens, "logit_rows")]
@@ -177,7 +192,9 @@ class Decoder(nn.Module):
             params: Params = self.get_variable("params", name)
             if self.remat:
                 params, x = self._with_gradient_barrier(params, x)
-            x, result = run({"params": params}, x, rotation, context)
+            layer = functools.partial(run, {"params": params}, x, rotation, context)
+            is_last = i == len(contexts) - 1
+            x, result = _only_for(wanted, layer) if is_last and wanted is not None else layer()
             kept.append(result)
             self.sow("intermediates", "layers", x)
         return RMSNorm(arch.norm_epsilon, name="norm")(x), kept
@@ -192,6 +209,12 @@ class Decoder(nn.Module):
         trained = {at: y for at, y in leaves.items() if not self.lora_scale or "lora" in at[-1]}
         trained, x = weights_first(trained, x)
         return self.layout.place_params(unflatten_dict(leaves | trained)), x
+
+
+def _only_for(wanted: Bool[Array, "B T"], layer: Callable[..., tuple]) -> tuple[Hidden, Any]:
+    """Runs `layer` for half of the tokens, if the `wanted` ones of every row fit in that."""
+    outputs = Selection.where(wanted, count=(half := wanted.shape[1] // 2))
+    return jax.lax.cond(wanted.sum(axis=1).max() <= half, lambda: layer(outputs), layer)
 
 
 def apply(model: Decoder, params: Params, *inputs: Any) -> tuple[Hidden, list[Any]]:
@@ -221,9 +244,10 @@ def forward(
     tokens: Int[Array, "B T"],
     positions: Int[Array, "B T"],
     visible_until: Int[Array, "B T"],
+    wanted: Bool[Array, "B T"] | None = None,
 ) -> tuple[Hidden, list[KeyValues]]:
     """Returns the final hidden states of packs, and each layer's keys and values."""
-    return apply(model, params, tokens, positions, *_in_pack(model, visible_until))
+    return apply(model, params, tokens, positions, *_in_pack(model, visible_until), wanted)
 
 
 def layer_outputs(

@@ -1,8 +1,8 @@
 """Logprobs and entropy from hidden states, a chunk of tokens at a time.
 
-Neither pass holds more than `chunk_size` rows of logits per pack: the backward pass recomputes
-them. Both loops stop after the last chunk in use. Autodiff cannot differentiate such a loop, hence
-the custom VJP.
+Neither pass holds more than `chunk_size` rows of logits per pack. The backward pass starts with the
+logits that the forward pass ended on, and recomputes the others. Both stop at the last chunk in
+use. Autodiff cannot differentiate such a loop, hence the custom VJP.
 """
 
 import functools
@@ -59,7 +59,7 @@ def token_scores(
     length = targets.shape[1]
     chunk_size = min(chunk_size, length)
     extra = ((0, 0), (0, -length % chunk_size))
-    used = jnp.where(mask, jnp.arange(length) + 1, 0).max()
+    used = jnp.where(mask, jnp.arange(length) + 1, 1).max()
     scores = _scores(
         _Settings(distribution, dtype, chunk_size, logit_sharding),
         jnp.pad(hidden, (*extra, (0, 0))),
@@ -150,19 +150,21 @@ def _forward(
 ) -> tuple[TokenScores, tuple]:
     narrow_head = head.astype(settings.dtype)
 
-    def step(i: Array, results: tuple) -> tuple:
+    def step(i: Array, results: tuple) -> tuple[tuple, Float[Array, "B C V"]]:
         states, wanted = _read((hidden, targets), i, settings.chunk_size)
-        chunk = _score_chunk(_logits(settings, states, narrow_head), wanted, settings.distribution)
-        return jax.tree.map(functools.partial(_write, index=i), results, chunk)
+        logits = _logits(settings, states, narrow_head)
+        chunk = _score_chunk(logits, wanted, settings.distribution)
+        return jax.tree.map(functools.partial(_write, index=i), results, chunk), logits
 
     zeros = [jnp.zeros(targets.shape)] * 3
-    start = TokenScores(*zeros), _Normalisers(*zeros)
-    scores, normalisers = jax.lax.fori_loop(0, chunks, step, start)
-    return scores, (hidden, head, targets, chunks, normalisers, scores.entropy)
+    results, last = (TokenScores(*zeros), _Normalisers(*zeros)), chunks - 1
+    results = jax.lax.fori_loop(0, last, lambda *both: step(*both)[0], results)
+    (scores, normalisers), logits = step(last, results)
+    return scores, (hidden, head, targets, last, logits, normalisers, scores.entropy)
 
 
 def _backward(settings: _Settings, saved: tuple, cotangent: TokenScores) -> tuple:
-    hidden, head, targets, chunks, normalisers, entropy = saved
+    hidden, head, targets, last, last_logits, normalisers, entropy = saved
     # Most losses do not use the entropy, and then its term is not even computed.
     d_logprobs, d_untruncated, d_entropy = cotangent
     cotangent = TokenScores(
@@ -171,17 +173,21 @@ def _backward(settings: _Settings, saved: tuple, cotangent: TokenScores) -> tupl
         None if isinstance(d_entropy, SymbolicZero) else d_entropy,  # type: ignore[arg-type]
     )
 
-    def step(i: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
+    def pull_back(i: Array, d_hidden: Array, kept: Array | None = None) -> tuple[Array, Array]:
         states, *per_token = _read(
             (hidden, targets, normalisers, entropy, cotangent), i, settings.chunk_size
         )
-        logits, pull_back = jax.vjp(functools.partial(_logits, settings), states, head)
-        d_logits = _logit_gradient(settings.distribution, logits, *per_token)
-        d_states, d_head = pull_back(d_logits)
-        return _write(gradients[0], d_states, i), gradients[1] + d_head
+        logits, vjp = jax.vjp(functools.partial(_logits, settings), states, head)
+        logits = logits if kept is None else kept
+        d_states, d_head = vjp(_logit_gradient(settings.distribution, logits, *per_token))
+        return _write(d_hidden, d_states, i), d_head
 
-    start = jnp.zeros_like(hidden), jnp.zeros_like(head)
-    return *jax.lax.fori_loop(0, chunks, step, start), None, None
+    def step(i: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
+        d_hidden, d_head = pull_back(i, gradients[0])
+        return d_hidden, gradients[1] + d_head
+
+    start = pull_back(last, jnp.zeros_like(hidden), last_logits)
+    return *jax.lax.fori_loop(0, last, step, start), None, None
 
 
 _scores.defvjp(

@@ -46,6 +46,14 @@ class Objective:
     entropy_coef: float = 0.0
     top_entropy_fraction: float = 1.0  # Tells the caller which tokens to pass as `selected`.
 
+    @property
+    def is_zero_without_advantage(self) -> bool:
+        """Whether a response whose advantages are all 0 counts only in the denominator."""
+        surrogate = self.surrogate
+        is_built_in = isinstance(surrogate, str) or getattr(surrogate, "is_built_in", False)
+        reads_all = self.kl_coef or self.entropy_coef or self.top_entropy_fraction < 1
+        return is_built_in and not reads_all
+
 
 class Logprobs(NamedTuple):
     """The sampled tokens' logprobs under each policy that a loss may need."""

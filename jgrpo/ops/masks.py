@@ -1,7 +1,11 @@
-"""Token masks from lengths, and the attention mask of a pack from `visible_until`."""
+"""Token masks from lengths, a pack's attention mask, and selecting the tokens that matter."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, Shaped
 
 
 def length_mask(lengths: Int[Array, "*batch"], *, length: int) -> Bool[Array, "*batch length"]:
@@ -28,3 +32,50 @@ def attention_mask(visible_until: Int[Array, "*batch T"]) -> Bool[Array, "*batch
     """Query `q` (a row) sees key `k` (a column) when `k <= q < visible_until[k]`."""
     index = jnp.arange(visible_until.shape[-1])
     return is_visible(index[:, None], index, visible_until[..., None, :])
+
+
+class Selection(NamedTuple):
+    """`P` of each row's `N` entries, so that a costly function need only be computed for those."""
+
+    chosen: Int[Array, "B P"]
+    places: Int[Array, "B N"]  # The chosen entry that stands for each, or at least `P` for none.
+
+    @classmethod
+    def where(cls, mask: Bool[Array, "B N"], *, count: int) -> "Selection":
+        """The first `count` entries that are marked, in their order."""
+        return cls._at(jnp.where(mask, mask.cumsum(axis=1) - 1, count), count)
+
+    @classmethod
+    def distinct(
+        cls, mask: Bool[Array, "B N"], keys: Sequence[Shaped[Array, "B N"]], *, count: int
+    ) -> "Selection":
+        """One of each set of marked entries whose `keys` are all equal. These come first."""
+        order = jnp.lexsort([*keys, ~mask])
+        ordered = [jnp.take_along_axis(key, order, axis=1) for key in keys]
+        differs = jnp.stack([key[:, 1:] != key[:, :-1] for key in ordered]).any(axis=0)
+        ranks = jnp.pad(differs.cumsum(axis=1), [(0, 0), (1, 0)])
+        places = jax.vmap(lambda ranks, order: ranks.at[order].set(ranks))(ranks, order)
+        return cls._at(jnp.where(mask, places, count), count)
+
+    @classmethod
+    def _at(cls, places: Int[Array, "B N"], count: int) -> "Selection":
+        def first_of_each(places: Int[Array, "N"]) -> Int[Array, "P"]:
+            return jnp.full(count, len(places)).at[places].min(jnp.arange(len(places)), mode="drop")
+
+        return cls(jax.vmap(first_of_each)(places), places)
+
+    @property
+    def is_used(self) -> Bool[Array, "B P"]:
+        return self.chosen < self.places.shape[1]
+
+    def pick(self, x: Shaped[Array, "B N ..."]) -> Shaped[Array, "B P ..."]:
+        """The chosen entries, followed by zeros."""
+        return _take(x, self.chosen)
+
+    def spread(self, y: Shaped[Array, "B P ..."]) -> Shaped[Array, "B N ..."]:
+        """Gives each entry the result of the one that stands for it, or zero."""
+        return _take(y, self.places)
+
+
+def _take(x: Shaped[Array, "B N ..."], index: Int[Array, "B M"]) -> Shaped[Array, "B M ..."]:
+    return jax.vmap(lambda x, index: x.at[index].get(mode="fill", fill_value=0))(x, index)

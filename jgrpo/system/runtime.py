@@ -18,6 +18,8 @@ from jgrpo.system import heap, hosts
 from jgrpo.system.errors import InputError, first_line
 from jgrpo.system.userfiles import cache_home
 
+_LEAST_TIME = "jax_persistent_cache_min_compile_time_secs"
+
 
 def has_started() -> bool:
     """Whether JAX has set up its devices, after which it reads no flags and joins no cluster."""
@@ -36,6 +38,9 @@ def configure_process(*, deterministic: bool = False) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_home() / "jax"))
+    # A run has a dozen programs that each compile in less than JAX's default of a second.
+    if jax.config.values[_LEAST_TIME] == 1 and _LEAST_TIME.upper() not in os.environ:
+        jax.config.update(_LEAST_TIME, 0.1)
     if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms.split(","):
         jax.config.update("jax_platforms", f"{platforms},cpu")  # Host callbacks need it.
     if deterministic:  # Autotuning picks kernels by timing, so a resume might get others.
@@ -96,6 +101,8 @@ def attention_kernel(setting: str, dtype: np.dtype, device: jax.Device) -> Kerne
     """Picks the update's attention kernel for the `model.attention` setting on this device."""
     if setting == "auto" and device.platform == "tpu":
         return Kernel("tpu")
+    if device.platform == "cpu":  # Small tiles stay in its cache, and skip more of a tree's mask.
+        return Kernel("xla", block=64)
     suits_cudnn = _nvidia_generation(device) >= 8 and dtype != jnp.float32
     return Kernel("cudnn" if setting == "auto" and suits_cudnn else "xla")
 

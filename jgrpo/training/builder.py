@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -23,6 +23,7 @@ from jgrpo.rollout.scoring import Scorer
 from jgrpo.system import hosts, log
 from jgrpo.training.engine_builder import make_engine, make_sampler, make_tools
 from jgrpo.training.setup.grpo import RunSetup
+from jgrpo.training.setup.programs import Call
 from jgrpo.training.weights.pretrained import Pretrained
 
 Setup = TypeVar("Setup", bound=RunSetup)
@@ -64,6 +65,10 @@ class Builder(abc.ABC, Generic[Setup]):
 
     @abc.abstractmethod
     def learner(self, pretrained: Pretrained, steps_done: int) -> Learner: ...
+
+    def programs(self) -> Iterator[Call]:
+        """The programs to compile in the background, in the order in which they are needed."""
+        return iter(())
 
     def evaluation(self) -> Evaluation | None:
         config, setup = self.config, self.setup

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jgrpo.batching.feed import PackFeed
-from jgrpo.batching.packing import Group
+from jgrpo.batching.packing import Group, Packer
 from jgrpo.config.schema import Config
 from jgrpo.engines.native.engine import NativeEngine
 from jgrpo.engines.protocol import Engine, Sampler
@@ -47,9 +47,9 @@ def make_engine(
         find_executable(config.vllm.executable)
 
     def mismatch(params: Params, groups: Sequence[Group]) -> float:
-        feed = PackFeed(setup.model.layout, length=setup.pack_length, rows=setup.microbatch_rows)
+        packer = Packer.plain(length=setup.pack_length, rows=setup.microbatch_rows)
         total = 0.0
-        for packs in feed.microbatches(groups):
+        for packs in PackFeed(setup.model.layout, packer).microbatches(groups):
             logprobs = score(setup.policy, params, packs).logprobs
             total += float(jnp.abs(logprobs - packs.sampler_logprobs).sum())
         return total / sum(len(sample.tokens) for group in groups for sample in group.samples)

@@ -4,8 +4,11 @@ JAX is imported inside the functions, so that `--help` and errors in the flags a
 """
 
 import contextlib
+import functools
+import gc
 import importlib
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 
 from jgrpo.config.flags import parse_flags
 from jgrpo.config.schema import Config
@@ -59,4 +62,15 @@ def run_training(command: str, kind: str, argv: Sequence[str] | None) -> None:
     with exit_on_error("interrupted; the same command resumes from the last checkpoint"):
         config, workdir = parse_flags(argv, command)
         with prepared(config):
-            importlib.import_module(f"jgrpo.training.kinds.{kind}").train(config, workdir)
+            _import_kind(kind).train(config, workdir)
+
+
+@functools.cache
+def _import_kind(kind: str) -> ModuleType:
+    """Keeps the garbage collector from walking the libraries' objects, now and while JAX traces."""
+    gc.disable()
+    try:
+        return importlib.import_module(f"jgrpo.training.kinds.{kind}")
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -23,6 +23,7 @@ from jgrpo.training.setup.grpo import GrpoSetup
 from jgrpo.training.setup.model import on_devices
 from jgrpo.training.setup.out_of_memory import advice, check_capacity
 from jgrpo.training.setup.sizes import fitted
+from jgrpo.training.setup.warm_up import compiling
 from jgrpo.training.start import Starter
 from jgrpo.training.weights.pretrained import Pretrained
 from jgrpo.training.weights.snapshot import Snapshot
@@ -119,6 +120,7 @@ class _Run:
         self, start: Boundary, pretrained: Pretrained, identity: Progress, settings: SettingsLog
     ) -> Boundary:
         engine, learner = self.builder.engine, self.builder.learner(pretrained, start.step)
+        programs = () if self.cadence.is_finished(start.step) else self.builder.programs()
         recorder = Recorder(
             cadence=self.cadence,
             learner=learner,
@@ -132,7 +134,8 @@ class _Run:
             bar=ProgressBar(start.step, self.cadence.last_step(start.step)),
             workdir=self.workdir,
         )
-        with interrupts.watching(), contextlib.closing(recorder.bar):
+        warm_up = compiling(programs, self.setup.model.layout.device)
+        with interrupts.watching(), contextlib.closing(recorder.bar), warm_up:
             end = train_steps(start, self.source, learner, engine, self.cadence, recorder)
             self.checkpoints.wait()
         return end

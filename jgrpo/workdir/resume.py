@@ -18,6 +18,7 @@ _PORTABLE = (
     *("data.train", "data.eval", "data.cache", "data.date", "rollout.engine", "rollout.slots"),
     "rollout.cache_gib",
     *("trainer.pack_length", "trainer.microbatch_size", "trainer.logit_chunk", "trainer.remat"),
+    "trainer.lanes",
     *("reward.workers", "reward.timeout", "atropos.", "code.url", "judge.url"),
     *("checkpoint.dir", "checkpoint.every", "checkpoint.take_over", "best.export", "branch."),
     *("traces.", "tensorboard.", "wandb.", "console.", "export.", "profile.", "callbacks"),

@@ -134,7 +134,7 @@ class TrainerConfig:
     microbatch_size: int | None = key(
         None,
         "Packs on a device at once. Gradients accumulate over micro-batches. If this or one of the "
-        "next two keys is unset, it gets the fastest value that fits, which a resume keeps.",
+        "next three keys is unset, it gets the fastest value that fits, which a resume keeps.",
         at_least=1,
         at_most=2**12,
     )
@@ -143,6 +143,13 @@ class TrainerConfig:
     )
     remat: bool | None = key(
         None, "Save memory by computing each layer again in the backward pass."
+    )
+    lanes: int | None = key(
+        None,
+        "Micro-batches that a CPU works on at once, each in a thread with a gradient of its own. "
+        "Above 1, it needs a mesh of one CPU device.",
+        at_least=1,
+        at_most=64,
     )
 
     @property

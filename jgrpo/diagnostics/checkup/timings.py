@@ -187,9 +187,11 @@ def _update_sizes(model: Decoder, wanted: int | None) -> tuple[int, Sizes, bool]
 
 def _time_update(model: Decoder, tokens: int, sizes: Sizes) -> Row:
     rng, params = np.random.default_rng(0), _random_params(model)
-    ids = rng.integers(model.architecture.vocab_size, size=tokens + 1).tolist()
-    prompt, response = ids[: tokens // 16], ids[tokens // 16 :]
-    groups = [Group(prompt, [Sample(response, [0.0] * len(response), 1.0)])] * model.layout.replicas
+    shape, prompt = (model.layout.replicas, tokens + 1), tokens // 16
+    groups = [
+        Group(ids[:prompt], [Sample(ids[prompt:], [0.0] * len(ids[prompt:]), 1.0)])
+        for ids in rng.integers(model.architecture.vocab_size, size=shape).tolist()
+    ]
     policy, meter = PolicyModel(model, Distribution(), sizes.logit_chunk), Meter(model, params)
     optimizer = Optimizer.of(OptimizerConfig())
     updater = Updater(policy, Objective(), optimizer, TrainerConfig(), pack_length=tokens)

@@ -1,6 +1,7 @@
 """Attention within packs, in memory that is linear in their length in both passes."""
 
 import functools
+import math
 from typing import Literal, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jgrpo.ops.attention import blockwise, cudnn, fused
 from jgrpo.ops.attention.tiles import KeyValues
 
 _BLOCKS = {"xla": 256, "tpu": 512, "cudnn": 1024}
+_LANES = 16  # A product is fastest if its width fills whole vector registers.
 
 
 class Kernel(NamedTuple):
@@ -29,10 +31,10 @@ def pack_attention(
     """Attends query `q` to the keys `k` with `k <= q < visible_until[k]`; zeros if it has none."""
     length, size = queries.shape[-2:]
     block = kernel.block or _BLOCKS[kernel.name]
-    if kernel.name != "tpu":  # The others take any block size, so split the length evenly.
-        block = -(-length // -(-length // block))
     multiple = 8 if kernel.name == "cudnn" else 1
-    block += -block % multiple
+    if kernel.name != "tpu":  # The others take any block size, so split the length evenly.
+        even = -(-length // -(-length // block))
+        block = even + -even % max(multiple, math.gcd(block, _LANES))
 
     def pad(x: Array) -> Array:
         return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -length % block), (0, -size % multiple)])

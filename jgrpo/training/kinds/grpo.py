@@ -1,7 +1,7 @@
 """GRPO training: its batch source (prompts or Atropos) and its learner, in the shared loop."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from jgrpo.batching.packing import Group, Sample
 from jgrpo.config.idle import warn_of_idle_settings
 from jgrpo.config.schema import Config
 from jgrpo.data.iterator import PromptIterator
+from jgrpo.engines.native.engine import NativeEngine
 from jgrpo.learner.descent import Descent
 from jgrpo.learner.held_out import HeldOut
 from jgrpo.learner.optimizer import TrainState
@@ -39,6 +40,8 @@ from jgrpo.training.engine_builder import make_sampler
 from jgrpo.training.run import run_to_end
 from jgrpo.training.setup.grpo import GrpoSetup, make_setup
 from jgrpo.training.setup.pins import pinned
+from jgrpo.training.setup.programs import Call, sampling_calls, update_calls
+from jgrpo.training.setup.residents import residents_of, samplings_of
 from jgrpo.training.weights.pretrained import Pretrained
 from jgrpo.training.weights.snapshot import Snapshot
 from jgrpo.workdir.records import TraceLog
@@ -81,7 +84,8 @@ class _Learner(NamedTuple):
             self.traces.write(step, batch.verdicts)
         if not config.data.eval and step % 10 == 1:
             console.show_samples([v.scored for v in batch.verdicts[: config.console.samples]])
-        rates = self.meter.rates(batch.groups, seconds / config.trainer.epochs)
+        computed = self.updater.computed(batch.groups)
+        rates = self.meter.rates(computed, seconds / config.trainer.epochs)
         return state, metrics | batch.metrics | rates | {"time/update": seconds}
 
     def evaluate(self, params: Params, groups: Sequence[ScoredGroup]) -> Metrics:
@@ -174,6 +178,13 @@ class GrpoBuilder(Builder[GrpoSetup]):
             config.reward.format_bonus,
             needs_reward=not config.teacher.name,
         )
+
+    def programs(self) -> Iterator[Call]:
+        residents = residents_of(self.config, self.setup)
+        if isinstance(self.engine, NativeEngine):
+            for sampling in reversed(samplings_of(self.config, self.setup).values()):
+                yield from sampling_calls(self.engine.model, sampling, residents.params)
+        yield from update_calls(self.setup, residents, self.config.trainer)
 
     def learner(self, pretrained: Pretrained, steps_done: int) -> _Learner:
         config, setup = self.config, self.setup

@@ -46,4 +46,5 @@ class JetonBuilder(Builder[JetonSetup]):
     def learner(self, pretrained: Pretrained, steps_done: int) -> Learner:
         config, setup = self.config, self.setup
         settings = Distillation(setup.model, setup.logit_chunk, setup.layers, config.jeton)
-        return Learner(settings, setup.algorithm.optimizer, setup.packer, pretrained.frozen)
+        optimizer, lanes = setup.algorithm.optimizer, config.trainer.lanes or 1
+        return Learner(settings, optimizer, setup.packer, pretrained.frozen, lanes)

@@ -1,11 +1,16 @@
 """The setup of a GRPO run: everything that is read, checked and sized before the weights load."""
 
 import dataclasses
+import itertools
+import math
 import re
+import statistics
 from collections.abc import Callable, Sequence
 
 import jax
+import numpy as np
 
+from jgrpo.batching.trees import common_start
 from jgrpo.config.schema import Config
 from jgrpo.data.loading import warn_about
 from jgrpo.data.mixture import Mixture
@@ -26,6 +31,8 @@ from jgrpo.training.setup.model import ModelSetup, make_loader, setup_model
 from jgrpo.training.setup.teacher import teacher_of
 
 MIN_PACK_LENGTH = 512
+_LONGEST_FOR_A_START = 4096
+_PROBES = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -117,7 +124,7 @@ def make_setup(
         longest_prompt=longest,
         sampling=sampling,
         eval_sampling=eval_sampling,
-        pack_length=_pack_length(config, longest),
+        pack_length=_pack_length(config, longest, _common_start(train)),
         update_tokens=rollout.prompts_per_step * group // config.trainer.minibatches,
         length_keys="--config.rollout.max_new_tokens or --config.data.max_prompt_tokens",
         algorithm=algorithm,
@@ -156,7 +163,14 @@ def check_vocabulary(problems: Mixture, architecture: Architecture) -> None:
         )
 
 
-def _pack_length(config: Config, prompt: int) -> int:
+def _common_start(problems: Mixture) -> int:
+    """How many tokens a prompt usually shares with another, judging by a few of them."""
+    some = problems[:: max(1, len(problems) // _PROBES)]
+    pairs = itertools.pairwise(map(np.array, sorted({tuple(problem.tokens) for problem in some})))
+    return statistics.median_low([common_start(*pair) for pair in pairs] or [0])
+
+
+def _pack_length(config: Config, prompt: int, common: int) -> int:
     """Checks or chooses the pack length. Long packs need more memory; short ones repeat prompts."""
     rollout = config.rollout
     # A response's last token is never an input, but an Atropos group may have no shared prompt.
@@ -169,7 +183,10 @@ def _pack_length(config: Config, prompt: int) -> int:
             share = max(MIN_PACK_LENGTH, min(group, 4 * prompt))
             # If over half of one more full-length response fits, round up so as not to waste it.
             share = max(share, prompt + round((share - prompt) / response) * response)
-        wanted = max(needed, MIN_PACK_LENGTH, share)
+        # The same goes for a start that all prompts share, if an update has that many groups.
+        groups = math.ceil(rollout.prompts_per_step / config.trainer.minibatches)
+        tree = min(4 * common, common + groups * (group - common), _LONGEST_FOR_A_START)
+        wanted = max(needed, MIN_PACK_LENGTH, share, tree)
         return round_up(min(wanted, rollout.prompts_per_step * group), 32)
     if config.trainer.pack_length < needed:
         raise InputError(

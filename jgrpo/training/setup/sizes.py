@@ -8,6 +8,7 @@ from jgrpo.config.keys import replace_keys
 from jgrpo.config.schema import Config
 from jgrpo.engines.native import cache
 from jgrpo.engines.sampling import Sampling, most_slots, round_up
+from jgrpo.learner.footprint import Sizes
 from jgrpo.learner.sizing import fastest_sizes, usable
 from jgrpo.models.decoder import Params
 from jgrpo.models.layout import device_bytes
@@ -17,7 +18,7 @@ from jgrpo.training.setup.residents import residents_of, samplings_of
 
 AnySetup = TypeVar("AnySetup", bound=RunSetup)
 
-_KEYS = "trainer.microbatch_size", "trainer.remat", "trainer.logit_chunk", "rollout.slots"
+_KEYS = *(f"trainer.{name}" for name in Sizes._fields), "rollout.slots"
 
 
 def unset_sizes(config: Config) -> list[str]:
