@@ -1,6 +1,5 @@
 """One optimizer step, over any number of micro-batches and for any loss."""
 
-import concurrent.futures
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -9,17 +8,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jgrpo.batching.lanes import Lanes
 from jgrpo.learner import loss_scale
-from jgrpo.learner.gradient import Shares
 from jgrpo.learner.optimizer import Optimizer, TrainState, apply_gradient
 from jgrpo.models.decoder import Decoder, Params
-from jgrpo.models.layout import zeros
 from jgrpo.models.lora import overlay
 from jgrpo.ops.checksums import is_finite
 from jgrpo.system import RunError, hosts, log, runtime
 
 _norm = jax.jit(optax.tree.norm)
-_add = jax.jit(lambda a, b: jax.tree.map(jnp.add, a, b), donate_argnums=0)
 _MAX_SKIPS = 3  # This many skipped updates in a row count as divergence.
 
 
@@ -36,9 +33,10 @@ class Descent:
         optimizer: Optimizer,
         accumulate: jax.stages.Wrapped,  # From `gradient.accumulator_of`.
         frozen: Params,
-        lanes: int = 1,  # Micro-batches that run at once. One alone leaves a CPU's cores idle.
+        lanes: int = 1,
     ) -> None:
-        self._layout, self._optimizer, self._lanes = model.layout, optimizer, lanes
+        self._layout, self._optimizer = model.layout, optimizer
+        self._lanes = Lanes(model.layout, lanes)
         # None unless the model is in float16. A resume replaces it.
         self.scale = loss_scale.LossScale() if jnp.dtype(model.dtype) == jnp.float16 else None
         self._accumulate, self._frozen = accumulate, frozen
@@ -123,23 +121,9 @@ class Descent:
         before_each: Callable[[], None],
         scale: loss_scale.LossScale | None,
     ) -> tuple[Params, dict[str, float]]:
-        params, shares = self.weights(state), list[Shares]()
         options = {"scale": scale.value} if scale else {}
-        lanes, shapes = min(self._lanes, len(batches)), self._layout.describe_params(state.params)
-        sums = [zeros(shapes) for _ in range(lanes)]
-
-        def add(lane: int, batch: tuple) -> Shares:
-            sums[lane], share = self._accumulate(params, sums[lane], *batch, **options)
-            # Waiting here keeps the next micro-batch from allocating its buffers too soon.
-            return jax.device_get(share)
-
-        # A batch's lane follows from its index, so the sum rounds alike however the threads run.
-        with concurrent.futures.ThreadPoolExecutor(lanes) as pool:
-            for first in range(0, len(batches), lanes):
-                before_each()
-                shares += (pool.map if lanes > 1 else map)(add, range(lanes), batches[first:])
-                runtime.await_release(self._layout.device)
-        gradient = functools.reduce(_add, sums)
+        accumulate = functools.partial(self._accumulate, self.weights(state), **options)
+        gradient, shares = self._lanes.add_up(accumulate, state.params, batches, before_each)
         metrics = jax.tree.map(lambda *values: float(sum(values)), *shares)
         return gradient, metrics | {"grad_norm": float(_norm(gradient))}
 

@@ -64,7 +64,7 @@ class Footprint:
         """The activations that one layer keeps for the backward pass."""
         arch = self._arch
         queries, keys = arch.heads * arch.head_size, arch.key_heads * arch.head_size
-        split = 4 * arch.mlp_size + 2.5 * queries + 2 * keys + 1.7 * (queries + keys) * arch.qk_norm
+        split = 2 * arch.mlp_size + 2.5 * queries + 2 * keys + 1.7 * (queries + keys) * arch.qk_norm
         in_float32 = 3 * arch.hidden_size + split / self._tensor
         inputs_of_products = 2 * arch.hidden_size + (arch.mlp_size + queries) / self._tensor
         return tokens * (4 * in_float32 + self._width * inputs_of_products)

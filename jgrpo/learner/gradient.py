@@ -119,7 +119,7 @@ def _loss(
     lesson: Lesson | None = None,
     coverage: float = 1.0,
 ) -> Shares:
-    """`coverage` is the share of the `totals`' tokens that is packed. Metrics average over those."""
+    """`coverage` is the share of the `totals`' tokens that is packed. Metrics average over it."""
     per_token = functools.partial(
         aggregate, sequences=packs.sequences, totals=totals, denominator="token"
     )

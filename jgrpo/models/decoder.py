@@ -17,7 +17,7 @@ from jgrpo.models.layout import Layout
 from jgrpo.ops.attention import Kernel, KeyValues, Paging, pack_attention
 from jgrpo.ops.masks import Selection
 from jgrpo.ops.matmul import linear
-from jgrpo.ops.remat import rematerialised, weights_first
+from jgrpo.ops.remat import rematerialised, swiglu, weights_first
 from jgrpo.ops.rope import Rotation, rotate, rotation_at
 
 Params: TypeAlias = dict[str, Any]
@@ -120,7 +120,7 @@ class MLP(nn.Module):
         layer = functools.partial(Linear, self.settings, use_bias=arch.mlp_bias)
         gate = layer(arch.mlp_size, name="gate_proj")(x)
         up = layer(arch.mlp_size, name="up_proj")(x)
-        return layer(arch.hidden_size, name="down_proj")(nn.silu(gate) * up)
+        return layer(arch.hidden_size, name="down_proj")(swiglu(gate, up))
 
 
 class Block(nn.Module):

@@ -1,4 +1,4 @@
-"""Rematerialisation: computing each layer again in the backward pass, one layer at a time."""
+"""Rematerialisation: computing a layer, or a part of it, again in the backward pass."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -44,3 +44,19 @@ def weights_first(weights: Any, x: Array) -> tuple[Any, Array]:
 
 
 weights_first.defvjp(lambda *both: (both, None), lambda _, d: jax.lax.optimization_barrier(d))
+
+
+@jax.custom_vjp
+def swiglu(gate: Array, up: Array) -> Array:
+    """`silu(gate) * up`. It keeps only its inputs for the backward pass, and not four arrays."""
+    return jax.nn.silu(gate) * up
+
+
+def _swiglu_backward(inputs: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    gate, up = inputs
+    # Depending on the cotangent keeps the compiler from computing this early, and so holding it.
+    sigmoid = jax.nn.sigmoid(gate + 0 * cotangent)
+    return cotangent * up * sigmoid * (1 + gate * (1 - sigmoid)), cotangent * gate * sigmoid
+
+
+swiglu.defvjp(lambda *inputs: (swiglu(*inputs), inputs), _swiglu_backward)

@@ -8,8 +8,11 @@ import ctypes
 import functools
 import platform
 
+import psutil
+
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _SLACK = 2**28
+_NEW_PAGES = 2**23  # In bytes.
 
 _end_at_last_trim = 0
 
@@ -39,3 +42,19 @@ def trim_if_grown() -> None:
     if (glibc := _glibc()) and (end := glibc.sbrk(0)) > _end_at_last_trim + _SLACK:
         glibc.malloc_trim(0)
         _end_at_last_trim = end
+
+
+def resident() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def trim_if_touching_more(before: int) -> None:
+    """Returns freed memory to the OS if programs that have just started are touching new pages.
+
+    Their buffers have then missed the gaps that the last ones left. glibc asks for a few spare
+    bytes to align a buffer, and a thread's cache may have kept those. `before` is from `resident`.
+    """
+    global _end_at_last_trim
+    if (glibc := _glibc()) and resident() > before + _NEW_PAGES:
+        glibc.malloc_trim(0)
+        _end_at_last_trim = glibc.sbrk(0)

@@ -66,7 +66,7 @@ class Builder(abc.ABC, Generic[Setup]):
     @abc.abstractmethod
     def learner(self, pretrained: Pretrained, steps_done: int) -> Learner: ...
 
-    def programs(self) -> Iterator[Call]:
+    def programs(self, pretrained: Pretrained) -> Iterator[Call]:
         """The programs to compile in the background, in the order in which they are needed."""
         return iter(())
 

@@ -120,7 +120,7 @@ class _Run:
         self, start: Boundary, pretrained: Pretrained, identity: Progress, settings: SettingsLog
     ) -> Boundary:
         engine, learner = self.builder.engine, self.builder.learner(pretrained, start.step)
-        programs = () if self.cadence.is_finished(start.step) else self.builder.programs()
+        programs = () if self.cadence.is_finished(start.step) else self.builder.programs(pretrained)
         recorder = Recorder(
             cadence=self.cadence,
             learner=learner,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jgrpo.batching.feed import PackFeed
-from jgrpo.batching.packing import Group, Sample, pack, pack_shapes
+from jgrpo.batching.packing import Group, Packer, Sample, pack
 from jgrpo.learner.gradient import PolicyModel, accumulator, score
 from jgrpo.models.decoder import Decoder
 from jgrpo.models.hf.weights import param_shapes
@@ -87,7 +87,9 @@ def test_any_packing_gives_the_naive_logprobs_and_gradient(
         model.clone(remat=remat), Distribution(temperature=TEMPERATURE), logit_chunk=16
     )
     objective = Objective(denominator=denominator, constant_length=20)
-    for packs in PackFeed(model.layout, length=length, rows=rows).microbatches(groups):
+    for packs in PackFeed(model.layout, Packer.for_updates(length=length, rows=rows)).microbatches(
+        groups
+    ):
         assert packs.tokens.addressable_shards[0].data.shape == (rows // devices, length)
         logprobs = score(policy, params, packs).logprobs
         np.testing.assert_allclose(logprobs, packs.sampler_logprobs, rtol=0, atol=1e-5)
@@ -117,7 +119,7 @@ def test_memory_is_linear_in_the_length_of_a_pack(tiny_model):
     model, params = tiny_model
 
     def temporary_bytes(length):
-        packs = pack_shapes(length=length, rows=1)
+        packs = Packer.for_updates(length=length, rows=1).shapes[0]
         accumulate = accumulator(PolicyModel(model, Distribution()), Objective())
         program = accumulate.lower(params, params, packs, None, None, Totals(1.0, 1.0))
         return program.compile().memory_analysis().temp_size_in_bytes
@@ -139,7 +141,7 @@ def test_the_update_lowers_for_accelerators(tiny_model, kernel, platform, dtype,
     model, params = tiny_model
     model = model.clone(dtype=dtype, attention_dtype=dtype, kernel=Kernel(kernel), remat=remat)
     accumulate = accumulator(PolicyModel(model, Distribution()), Objective())
-    batch = pack_shapes(length=32, rows=1), None, None, Totals(1, 1)
+    batch = Packer.for_updates(length=32, rows=1).shapes[0], None, None, Totals(1, 1)
     with emulation.lowering():
         text = tiny.export_for(platform, accumulate, params, params, *batch)
     assert all(part in text for part in expected)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jgrpo.batching.feed import PackFeed
-from jgrpo.batching.packing import Group, Sample
+from jgrpo.batching.packing import Group, Packer, Sample
 from jgrpo.config.sections.model import MeshConfig
 from jgrpo.config.sections.update import OptimizerConfig
 from jgrpo.engines.native import cache, decoding
@@ -56,7 +56,9 @@ def loss_and_gradient(folder, mesh, kernel):
     groups = [Group(tokens(), [sample() for _ in range(4)]) for _ in range(11)]
     policy = PolicyModel(model.clone(kernel=kernel), DISTRIBUTION, logit_chunk=16)
     gradient, loss = zeros(param_shapes(model)), 0.0
-    for packs in PackFeed(model.layout, length=40, rows=model.layout.replicas).microbatches(groups):
+    for packs in PackFeed(
+        model.layout, Packer.for_updates(length=40, rows=model.layout.replicas)
+    ).microbatches(groups):
         batch = packs, None, None, Totals(300.0, 44.0)
         gradient, metrics = accumulator(policy, Objective())(params, before := gradient, *batch)
         assert all(x.is_deleted() for x in jax.tree.leaves(before))

@@ -8,11 +8,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jgrpo.atropos.groups import Limits
-from jgrpo.atropos.request_queue import RequestQueue
-from jgrpo.atropos.server import serving
-from jgrpo.atropos.stream import AtroposStream
-from jgrpo.atropos.verdicts import BatchReader
 from jgrpo.batching.packing import Group, Sample
 from jgrpo.config.idle import warn_of_idle_settings
 from jgrpo.config.schema import Config
@@ -25,7 +20,7 @@ from jgrpo.learner.teacher import Teacher
 from jgrpo.learner.throughput import Meter
 from jgrpo.learner.update import Updater
 from jgrpo.models.decoder import Params
-from jgrpo.rollout.batch_source import Rollouts
+from jgrpo.rollout.batch_source import BatchSource, Rollouts
 from jgrpo.rollout.collector import Collector
 from jgrpo.rollout.curriculum import Curriculum
 from jgrpo.rollout.filtering import Filter
@@ -110,8 +105,12 @@ def _drawn(group: ScoredGroup) -> Group:
 
 
 class GrpoBuilder(Builder[GrpoSetup]):
-    def source(self) -> Stream | AtroposStream:
-        return self._atropos() if self.config.atropos.url else self._stream()
+    def source(self) -> BatchSource:
+        if not self.config.atropos.url:
+            return self._stream()
+        from jgrpo.training.kinds import atropos  # Other runs need not import its HTTP libraries.
+
+        return atropos.stream_for(self, self._filter())
 
     def _stream(self) -> Stream:
         config, stream, problems = self.config, self.config.stream, self.setup.train
@@ -139,35 +138,6 @@ class GrpoBuilder(Builder[GrpoSetup]):
             curriculum=Curriculum(problems, config.curriculum),
         )
 
-    def _atropos(self) -> AtroposStream:
-        config, setup, queue = self.config, self.setup, None
-        if config.serves:
-            sampler = self.engine.sampler(setup.sampling, config.seed)
-            queue = RequestQueue(
-                sampler, setup.sampling, finishes=not config.stream.inflight_updates
-            )
-        vocabulary = setup.model.architecture.vocab_size
-        limits = Limits(vocabulary, min(setup.pack_length, setup.model.architecture.context_length))
-        reader = BatchReader(
-            config.rollout, config.reward.max_score, setup.tokenizer, self._filter(), limits
-        )
-        folder = self.workdir / "atropos"
-        registration = {  # The body of Atropos's /register.
-            "wandb_group": folder.resolve().parent.name,
-            "wandb_project": "jgrpo",
-            "batch_size": reader.batch_size,
-            # Environments drop a sequence that reaches this length.
-            "max_token_len": config.data.max_prompt_tokens + config.rollout.max_new_tokens + 1,
-            "checkpoint_dir": str(folder.resolve()),
-            "save_checkpoint_interval": config.checkpoint.every or -1,
-            "num_steps": config.num_steps,
-        }
-        stream = AtroposStream(config.atropos, registration, folder, reader, queue, self.resources)
-        if queue:
-            model = config.model.name, queue, setup.tokenizer, setup.style, vocabulary
-            hosts.hold(self.resources, lambda: serving(config.atropos, *model))
-        return stream
-
     def _filter(self) -> Filter:
         config = self.config
         return Filter(
@@ -179,8 +149,9 @@ class GrpoBuilder(Builder[GrpoSetup]):
             needs_reward=not config.teacher.name,
         )
 
-    def programs(self) -> Iterator[Call]:
-        residents = residents_of(self.config, self.setup)
+    def programs(self, pretrained: Pretrained) -> Iterator[Call]:
+        reference = self.setup.model.layout.describe_params(pretrained.reference or {})
+        residents = residents_of(self.config, self.setup)._replace(reference=reference)
         if isinstance(self.engine, NativeEngine):
             for sampling in reversed(samplings_of(self.config, self.setup).values()):
                 yield from sampling_calls(self.engine.model, sampling, residents.params)

@@ -29,6 +29,8 @@ def _for_update(config: Config, setup: RunSetup) -> Iterator[str]:
     mesh, length = setup.model.layout.mesh, setup.pack_length
     if not setup.model.remat:
         yield "--config.trainer.remat, which recomputes each layer"
+    if (config.trainer.lanes or 1) > 1:
+        yield "--config.trainer.lanes=1"
     if (size := setup.microbatch_size) > 1:
         yield f"a lower --config.trainer.microbatch_size than {size}"
     if isinstance(setup, GrpoSetup):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import jax
+from jax.typing import DTypeLike
 
 from jgrpo.config.schema import Config
 from jgrpo.models.architecture import read_architecture
@@ -34,7 +35,7 @@ class Pretrained:
             start = {} if setup.lora and not config.lora.adapter else self.trained()
             whole = overlay(self.frozen, start)
             self.checksums |= checksums_of("reference", whole)
-            self.reference = whole if setup.lora else narrow_params(whole, setup.model.dtype)
+            self.reference = whole if setup.lora else _narrowest(whole, setup.model.dtype)
 
     def load_teacher(self, model: Decoder) -> None:
         """Loads `teacher` in the type of its products, which would round its matrices anyway."""
@@ -60,6 +61,17 @@ class Pretrained:
         before = param_shapes(self._setup.model.clone(architecture=read_architecture(folder)))
         params = _read(folder, WEIGHT_FILES, lambda: load_params(folder, before))
         return with_new_rows(params, shapes, tokenizer)
+
+
+def _narrowest(params: Params, dtype: DTypeLike) -> Params:
+    """Like `narrow_params`, but also rounds the embedding if that leaves its values as they are.
+
+    A tied head then needs no copy of its own.
+    """
+    narrow, table = narrow_params(params, dtype), params["embed_tokens"]["weight"]
+    if not ((rounded := table.astype(dtype)) == table).all():
+        return narrow
+    return {name: narrow[name] for name in params} | {"embed_tokens": {"weight": rounded}}
 
 
 def _read(folder: Path, pattern: str, load: Callable[[], Params]) -> Params:
