@@ -77,6 +77,7 @@ def run_jgrpo(
     settings = {
         "model.name": workload.MODEL,
         "data.train": data,
+        "data.max_prompt_tokens": 1024,
         "reward.function": f"{HERE}/workload.py:{job.reward}",
         "rollout.prompts_per_step": job.prompts,
         "rollout.group_size": workload.GROUP_SIZE,

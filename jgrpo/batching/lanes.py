@@ -4,6 +4,7 @@ Parts of a program, such as attention's loops, use one core. Another lane's work
 """
 
 import concurrent.futures
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +18,6 @@ from jgrpo.system import heap, runtime
 
 _add = jax.jit(optax.tree.add, donate_argnums=0)
 _cleared = jax.jit(optax.tree.zeros_like, donate_argnums=0, keep_unused=True)
-_UNDER_WAY = 0.2  # The seconds after which a running program has its buffers.
 
 
 class Lanes:
@@ -47,11 +47,11 @@ class Lanes:
             # Waiting here keeps the next micro-batch from allocating its buffers too soon.
             return jax.device_get(metrics)
 
-        metrics = []
+        metrics, is_cpu = [], self._layout.device.platform == "cpu"
         for first in range(0, len(batches), count):
             before_each()
-            together = batches[first : first + count]
-            metrics += _in_threads(add, together) if len(together) > 1 else [add(0, *together)]
+            with heap.recycling() if is_cpu else contextlib.nullcontext():
+                metrics += _at_once(add, batches[first : first + count])
             runtime.await_release(self._layout.device)
         total = functools.reduce(_add, sums)
         if self._count > 1:
@@ -59,10 +59,8 @@ class Lanes:
         return total, metrics
 
 
-def _in_threads(add: Callable[[int, tuple], Any], batches: Sequence[tuple]) -> list[Any]:
+def _at_once(add: Callable[[int, tuple], Any], batches: Sequence[tuple]) -> list[Any]:
+    if len(batches) == 1:
+        return [add(0, *batches)]
     with concurrent.futures.ThreadPoolExecutor(len(batches), "lane") as pool:
-        before = heap.resident()
-        jobs = [pool.submit(add, *pair) for pair in enumerate(batches)]
-        if len(concurrent.futures.wait(jobs, _UNDER_WAY).not_done) == len(jobs):
-            heap.trim_if_touching_more(before)
-        return [job.result() for job in jobs]
+        return list(pool.map(add, range(len(batches)), batches))

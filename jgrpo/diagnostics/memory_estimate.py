@@ -48,7 +48,7 @@ def _compile(call: Call) -> Program:
     has_kernel = any(call in text for call in _FUSED_CALLS)
     given = device_bytes([x for x in jax.tree.leaves(arguments) if _is_placed(x)])
     try:
-        sizes = lowered.compile().memory_analysis()
+        sizes: Any = lowered.compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
         if not is_out_of_memory(error) or re.search(r"(?i)space (vmem|smem)", str(error)):
             cause = first_line(error)

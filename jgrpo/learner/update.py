@@ -107,7 +107,7 @@ class Updater:
         """Packs a mini-batch, and computes the logprobs that stay fixed over its updates."""
         whole, totals = self._policy.untruncated, _totals(groups)
         groups = self.computed(groups)
-        coverage = max(_totals(groups).tokens, 1) / max(totals.tokens, 1)
+        coverage = float(max(_totals(groups).tokens, 1) / max(totals.tokens, 1))
         has_old, selects = not self._config.is_on_policy, self._top_fraction < 1
         microbatches, entropies = [], []
         for packs in self._feed.microbatches(groups):

@@ -4,17 +4,22 @@ XLA's CPU back end allocates its buffers anew in each call. If they come from me
 process has kept, the kernel need not zero those pages every time.
 """
 
+import contextlib
 import ctypes
 import functools
+import mmap
 import platform
+import threading
+from collections.abc import Iterator
 
 import psutil
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _SLACK = 2**28
-_NEW_PAGES = 2**23  # In bytes.
+_UNDER_WAY = 0.2  # The seconds after which a running program has its buffers.
+_NEW_PAGES = 2**23  # If it has touched this many new bytes by then, a buffer has moved.
 
-_end_at_last_trim = 0
+_end_at_start = _end_at_last_trim = 0
 
 
 @functools.cache
@@ -23,11 +28,14 @@ def _glibc() -> ctypes.CDLL | None:
         return None
     library = ctypes.CDLL(None)
     library.sbrk.restype, library.sbrk.argtypes = ctypes.c_size_t, [ctypes.c_ssize_t]
+    library.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
     return library
 
 
 def keep_freed_memory() -> None:
+    global _end_at_start
     if glibc := _glibc():
+        _end_at_start = _end_at_start or glibc.sbrk(0)
         for option, value in [(_TRIM_THRESHOLD, -1), (_MMAP_MAX, 0), (_ARENA_MAX, 1)]:
             glibc.mallopt(option, value)
 
@@ -44,17 +52,28 @@ def trim_if_grown() -> None:
         _end_at_last_trim = end
 
 
-def resident() -> int:
-    return psutil.Process().memory_info().rss
+@contextlib.contextmanager
+def recycling() -> Iterator[None]:
+    """For programs with large buffers. If they touch new memory, they get the old buffers' pages.
 
-
-def trim_if_touching_more(before: int) -> None:
-    """Returns freed memory to the OS if programs that have just started are touching new pages.
-
-    Their buffers have then missed the gaps that the last ones left. glibc asks for a few spare
-    bytes to align a buffer, and a thread's cache may have kept those. `before` is from `resident`.
+    A buffer often misses the gap that the last one left: glibc wants a few spare bytes to align it,
+    and a thread's cache may have kept those. Huge pages make moving a GiB nine times as fast.
     """
-    global _end_at_last_trim
-    if (glibc := _glibc()) and resident() > before + _NEW_PAGES:
-        glibc.malloc_trim(0)
-        _end_at_last_trim = glibc.sbrk(0)
+    process = psutil.Process()
+    before = process.memory_info().rss
+
+    def recycle() -> None:
+        global _end_at_last_trim
+        has_moved = process.memory_info().rss > before + _NEW_PAGES
+        if has_moved and _end_at_start and (glibc := _glibc()):
+            glibc.malloc_trim(0)
+            _end_at_last_trim = glibc.sbrk(0)
+            start = _end_at_start + -_end_at_start % mmap.PAGESIZE
+            glibc.madvise(start, max(0, _end_at_last_trim - start), mmap.MADV_HUGEPAGE)
+
+    timer = threading.Timer(_UNDER_WAY, recycle)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
