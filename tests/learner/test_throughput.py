@@ -11,12 +11,13 @@ from jgrpo.models.lora import adapter_shapes
 
 def test_flops_by_hand(tiny_model):
     model, params = tiny_model
-    groups = [Group([1] * 3, [Sample([5] * 3, [0] * 3, 1), Sample([5] * 2, [0] * 2, 1)])]
+    groups = [Group([1] * 3, [Sample([5] * 3, [0] * 3, 1), Sample([6] * 2, [0] * 2, 1)])]
     inputs, targets, pairs = 3 + 2 + 1, 5, (1 + 2 + 3) + (4 + 5) + 4
     layers, head = 2 * (2 * 32 * 32 + 2 * 16 * 32 + 3 * 48 * 32), 28 * 32
     attention = 3 * 2 * 2 * pairs * 2 * 32
     meter = Meter(model, params)
     assert meter.flops(groups) == 6 * (inputs * layers + targets * head) + attention
+    assert meter.flops(groups * 2) == meter.flops(groups)  # Repeats are computed once.
     assert meter.rates(groups, 2.0) == {
         "time/update_tokens_per_second": 4,
         "time/mfu": pytest.approx(meter.flops(groups) / 2 / meter.peak),

@@ -2,12 +2,13 @@
 
 import json
 
+import jax
 import pytest
 
 from jgrpo.config.flags import parse_flags
 from jgrpo.diagnostics.memory_plan import phases
 from jgrpo.models.chips import CHIPS
-from jgrpo.system import runtime
+from jgrpo.system import InputError, runtime
 from jgrpo.training.setup import pins, sft
 from jgrpo.training.setup.grpo import make_setup
 from jgrpo.training.setup.out_of_memory import advice
@@ -97,3 +98,42 @@ def test_a_resume_keeps_its_sizes_unless_the_devices_change(train, tmp_path, mon
     train(tmp_path / "resumed", "data.eval=", "num_steps=4")
     assert sizes("resumed") == (False, 64)
     assert "trainer.remat was True and is now False" in caplog.text
+
+
+def sized(flags, folder, *settings, capacity=2**34, **options):
+    config, _ = parse_flags(flags(folder, "data.eval=", *settings, **options))
+    return fitted(config, make_setup(config, jax.devices()), capacity=capacity)
+
+
+def test_one_cpu_gets_two_lanes_for_long_packs_if_they_fit(flags, tmp_path):
+    config, setup = sized(flags, tmp_path, long := "trainer.pack_length=512")
+    assert config.trainer.lanes == 2
+    assert "--config.trainer.lanes=1" in advice(config, setup)
+    peak = next(phases(config, setup, compiles=False)).peak
+    trainer = sized(flags, tmp_path, long, capacity=peak)[0].trainer
+    assert (trainer.lanes, trainer.remat) == (1, False)
+    assert sized(flags, tmp_path)[0].trainer.lanes == 1
+    assert sized(flags, tmp_path, long, mesh="2x1x1")[0].trainer.lanes == 1
+    with pytest.raises(InputError, match="lanes above 1 needs a mesh of one CPU device"):
+        sized(flags, tmp_path, "trainer.lanes=2", mesh="2x1x1")
+
+
+def test_a_start_that_all_prompts_share_lengthens_the_packs(flags, tmp_path):
+    model = tiny.write_config(tmp_path / "model", max_position_embeddings=2048)
+    settings = f"model.name={model}", "rollout.prompts_per_step=16", "rollout.max_new_tokens=20"
+    settings += ("trainer.pack_length=None",)
+    lengths = [
+        sized(flags, tmp_path, *settings, f"data.system_prompt={'1' * n}")[1].pack_length
+        for n in (10, 300)
+    ]
+    assert lengths == [512, 1248]
+
+
+@pytest.mark.slow
+def test_a_run_in_lanes_resumes_exactly(train, tmp_path):
+    settings = "data.eval=", "trainer.lanes=2", "trainer.pack_length=24", "loss.entropy_coef=0.01"
+    lines = train(tmp_path / "whole", *settings, "num_steps=4")
+    assert min(line["packs"] for line in lines) > 2
+    for steps in 2, 4:
+        train(tmp_path / "resumed", *settings, f"num_steps={steps}")
+    assert runs.outcome(tmp_path / "resumed") == runs.outcome(tmp_path / "whole")
