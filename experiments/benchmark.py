@@ -31,10 +31,11 @@ class Result(NamedTuple):
         return self.run.median("time/step")
 
 
-def time_trainer(run: Callable[..., Measurement], job: Job) -> Result:
+def time_trainer(name: str, run: Callable[..., Measurement], job: Job) -> Result:
     with tempfile.TemporaryDirectory() as cache:
-        cold = run(job, Path(cache), lines=1)
-        return Result(cold.metrics[0]["time/wall"], run(job, Path(cache)))
+        cold = None if name == "TRL" else run(job, Path(cache), lines=1)  # TRL compiles nothing.
+        warm = run(job, Path(cache))
+        return Result((cold or warm).metrics[0]["time/wall"], warm)
 
 
 def report(job: Job, results: dict[str, Result], peak: float) -> None:
@@ -86,7 +87,7 @@ def main() -> None:
     dtype = trainers.product_dtype()
     peak = measured_peak(dtype, 1536)
     results = {
-        own: {name: time_trainer(run, job) for name, run in runners.items()}
+        own: {name: time_trainer(name, run, job) for name, run in runners.items()}
         for own, job in jobs.items()
     }
     versions = [package for name in arguments.peers for package in trainers.PEERS[name]]

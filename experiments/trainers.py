@@ -1,6 +1,7 @@
 """The trainers that are compared: how each is installed, and how it is given a job."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -38,12 +39,14 @@ def job_for(load: workload.Workload, steps: int) -> Job:
 def least_flops(job: Job, generated: float) -> float:
     """Returns the fewest FLOPs that a step needs for its matmuls with weights.
 
-    Sampling counts as one forward pass and training as three. Each prompt is counted once.
+    Sampling counts as one forward pass and training as three. Each prompt is counted once, and so
+    is the start that all of them share.
     """
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.MODEL)
     chats = [row["prompt"] for row in job.rows]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    tokens = sum(map(len, prompts)) / job.steps + generated
+    repeated = (job.prompts - 1) * len(os.path.commonprefix(prompts))
+    tokens = sum(map(len, prompts)) / job.steps - repeated + generated
     return 8 * (LAYER_WEIGHTS * tokens + HEAD_WEIGHTS * generated)
 
 
