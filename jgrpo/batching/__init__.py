@@ -1,1 +1,1 @@
-"""Packing responses into fixed-shape arrays, and feeding those to the mesh."""
+"""Packing responses into fixed-shape micro-batches, feeding the mesh, and summing over them."""

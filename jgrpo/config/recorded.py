@@ -11,7 +11,7 @@ from jgrpo.config.keys import flatten, replace_keys
 from jgrpo.config.schema import KEYS, Config
 
 # Old checkpoints lack these keys, and ran with these values, not the defaults.
-_BEFORE_THE_KEY = {"data.templated": "wrap"}
+_BEFORE_THE_KEY = {"data.templated": "wrap", "trainer.lanes": 1}
 
 Settings = dict[str, Any]  # A `Config` as nested JSON, which is what `config.json` holds.
 

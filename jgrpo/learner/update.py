@@ -133,9 +133,12 @@ def _select(
 ) -> list[_Microbatch]:
     """Marks the tokens of highest entropy in the whole mini-batch, however it is packed."""
     values, sequences = hosts.to_leader((entropies, [m.packs.sequences for m in microbatches]))
-    threshold = hosts.from_leader(
-        lambda: float(np.quantile(np.array(values)[np.array(sequences) >= 0], 1 - fraction))
-    )
+
+    def quantile() -> float:
+        used = [np.asarray(x)[np.asarray(ids) >= 0] for x, ids in zip(values, sequences, strict=True)]
+        return float(np.quantile(np.concatenate(used), 1 - fraction))
+
+    threshold = hosts.from_leader(quantile)
     return [
         microbatch._replace(selected=entropy >= threshold * (1 - _TIE))
         for microbatch, entropy in zip(microbatches, entropies, strict=True)

@@ -61,14 +61,15 @@ def test_loss_and_gradient_are_those_of_one_sequence_at_a_time(run, tiny_model, 
     with Api(groups) as api:
         (line,) = run(api, "loss.kind=dapo", "rollout.temperature=0.9")
     expected, gradient = jax.value_and_grad(loss)(params)
+    computed = np.delete(drift, 4)  # The third response has one token, and no advantage.
     assert (line["loss"], line["grad_norm"], line["mismatch/mean_abs"]) == pytest.approx(
-        (float(expected), float(optax.tree.norm(gradient)), np.abs(drift).mean()),
+        (float(expected), float(optax.tree.norm(gradient)), np.abs(computed).mean()),
         rel=1e-4,
         abs=1e-5,
     )
     assert line["tokens/trained"] == len(advantages)
     assert line["tokens/without_logprob"] == len(advantages) * (layout == "absent")
-    assert line["packing/efficiency"] * 64 == (4 + 3 + 2) + (2 + 1 + 1) + (2 + 1) + (1 + 1)
+    assert line["packing/efficiency"] * 64 == 1 + (3 + 3 + 2) + (1 + 1 + 1) + (2 + 1) + 1
 
 
 def test_bad_groups_are_counted_and_the_rest_trains(run, caplog, tmp_path):

@@ -191,3 +191,13 @@ def test_only_a_long_pack_has_a_second_last_layer_for_half_of_its_tokens(tiny_mo
         text = accumulate.lower(params, params, *batch).as_text()
         mlp = f"1x{length // 2}x{model.architecture.mlp_size}xf32"
         assert (mlp in text) == (length == 512)
+
+
+@pytest.mark.slow
+def test_tokens_are_chosen_by_entropy_across_packs_of_both_lengths(tiny_model):
+    groups, objective = random_groups(0, 70), Objective(top_entropy_fraction=0.3)
+    packed = Packer.for_updates(length=512, rows=1).pack(groups)
+    assert len({packs.tokens.shape for packs in packed}) == 2
+    gradient, metrics = updated(*tiny_model, groups, objective, length=512)
+    assert metrics["tokens/selected_fraction"] == pytest.approx(0.3, abs=0.01)
+    tiny.assert_trees_close(gradient, updated(*tiny_model, groups, objective)[0], atol=1e-6)

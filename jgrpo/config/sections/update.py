@@ -126,8 +126,8 @@ class TrainerConfig:
     epochs: int = key(1, "Passes over a step's mini-batches.", at_least=1)
     pack_length: int | None = key(
         None,
-        "Tokens in a pack, a row of concatenated sequences. If unset, it is chosen from the "
-        "longest prompt and response.",
+        "Tokens in a pack, a row of sequences that share their starts. If unset, it is chosen from "
+        "the prompts and the longest response.",
         at_least=2,
         at_most=2**19,
     )

@@ -1,1 +1,1 @@
-"""Builds the loop's parts for GRPO and for jeton training. Atropos is a batch source for GRPO."""
+"""Builds the loop's parts for each kind of training. Atropos and vLLM are parts of GRPO."""
