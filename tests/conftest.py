@@ -50,6 +50,7 @@ def widths(monkeypatch):
         return real(*arguments)
 
     seen = []
+    decode.lower = decoding.decode.lower  # A run compiles it ahead.
     monkeypatch.setattr(decoding, "decode", decode)
     return seen
 
