@@ -82,7 +82,8 @@ def test_an_entropy_bonus_raises_the_entropy(moved, mine):
         _, lines = moved(*settings, "num_steps=6", "optimizer.learning_rate=3e-3")
         return [line["entropy"] for line in lines]
 
-    bonus, none, penalty = map(entropies, (0.1, 0, -0.1))
+    # With a coefficient of exactly 0, these responses would be left out, and so not be measured.
+    bonus, none, penalty = map(entropies, (0.1, 1e-30, -0.1))
     print(bonus, none, penalty)
     assert bonus[0] == none[0] and bonus[-1] > none[-1] + 0.05 > penalty[-1] + 0.1
 
