@@ -1,7 +1,6 @@
 """The trainers that are compared: how each is installed, and how it is given a job."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -10,11 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jax
+import numpy as np
 import transformers
 import workload
 from measure import Measurement, measure
 from peer import Job
 
+from jgrpo.batching.trees import common_start
 from jgrpo.system import runtime
 
 HERE = Path(__file__).resolve().parent
@@ -45,7 +46,7 @@ def least_flops(job: Job, generated: float) -> float:
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.MODEL)
     chats = [row["prompt"] for row in job.rows]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    repeated = (job.prompts - 1) * len(os.path.commonprefix(prompts))
+    repeated = (job.prompts - 1) * common_start(np.array(min(prompts)), np.array(max(prompts)))
     tokens = sum(map(len, prompts)) / job.steps - repeated + generated
     return 8 * (LAYER_WEIGHTS * tokens + HEAD_WEIGHTS * generated)
 

@@ -135,7 +135,9 @@ def _select(
     values, sequences = hosts.to_leader((entropies, [m.packs.sequences for m in microbatches]))
 
     def quantile() -> float:
-        used = [np.asarray(x)[np.asarray(ids) >= 0] for x, ids in zip(values, sequences, strict=True)]
+        used = [
+            np.asarray(x)[np.asarray(ids) >= 0] for x, ids in zip(values, sequences, strict=True)
+        ]
         return float(np.quantile(np.concatenate(used), 1 - fraction))
 
     threshold = hosts.from_leader(quantile)
