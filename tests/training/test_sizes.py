@@ -6,6 +6,7 @@ import jax
 import pytest
 
 from jgrpo.config.flags import parse_flags
+from jgrpo.config.keys import replace_keys
 from jgrpo.diagnostics.memory_plan import phases
 from jgrpo.models.chips import CHIPS
 from jgrpo.system import InputError, runtime
@@ -121,12 +122,14 @@ def test_one_cpu_gets_two_lanes_for_long_packs_if_they_fit(flags, tmp_path):
 def test_a_start_that_all_prompts_share_lengthens_the_packs(flags, tmp_path):
     model = tiny.write_config(tmp_path / "model", max_position_embeddings=2048)
     settings = f"model.name={model}", "rollout.prompts_per_step=16", "rollout.max_new_tokens=20"
-    settings += ("trainer.pack_length=None",)
-    lengths = [
-        sized(flags, tmp_path, *settings, f"data.system_prompt={'1' * n}")[1].pack_length
-        for n in (10, 300)
-    ]
-    assert lengths == [512, 1248]
+
+    def pack_length(shared):
+        config, _ = parse_flags(flags(tmp_path, *settings, f"data.system_prompt={'1' * shared}"))
+        config = replace_keys(config, {"trainer.pack_length": None})
+        return make_setup(config, jax.devices()).pack_length
+
+    assert pack_length(10) == 512
+    assert 4 * 300 < pack_length(300) < 4 * 330  # The template adds a few tokens to the start.
 
 
 @pytest.mark.slow

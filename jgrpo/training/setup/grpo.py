@@ -170,7 +170,7 @@ def _common_start(problems: Mixture) -> int:
     return statistics.median_low([common_start(*pair) for pair in pairs] or [0])
 
 
-def _pack_length(config: Config, prompt: int, common: int) -> int:
+def _pack_length(config: Config, prompt: int, common: int = 0) -> int:
     """Checks or chooses the pack length. Long packs need more memory; short ones repeat prompts."""
     rollout = config.rollout
     # A response's last token is never an input, but an Atropos group may have no shared prompt.
