@@ -12,7 +12,7 @@ from jgrpo.ops.attention import blockwise, cudnn, fused
 from jgrpo.ops.attention.tiles import KeyValues
 
 _BLOCKS = {"xla": 256, "tpu": 512, "cudnn": 1024}
-_LANES = 16  # A product is fastest if its width fills whole vector registers.
+_VECTOR = 16  # A product is fastest if its width fills whole vector registers.
 
 
 class Kernel(NamedTuple):
@@ -34,7 +34,7 @@ def pack_attention(
     multiple = 8 if kernel.name == "cudnn" else 1
     if kernel.name != "tpu":  # The others take any block size, so split the length evenly.
         even = -(-length // -(-length // block))
-        block = even + -even % max(multiple, math.gcd(block, _LANES))
+        block = even + -even % max(multiple, math.gcd(block, _VECTOR))
 
     def pad(x: Array) -> Array:
         return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -length % block), (0, -size % multiple)])

@@ -15,7 +15,7 @@ _THREADS = 2
 def compiling(calls: Iterable[Call], device: jax.Device) -> Iterator[None]:
     """Fills JAX's caches. A call of a program that is still being compiled waits for it.
 
-    Errors are dropped here, since the real call compiles the program again and raises them.
+    The compiler's errors are dropped here, since the real call compiles again and raises them.
     """
     pool = concurrent.futures.ThreadPoolExecutor(_THREADS, "compile")
     try:
