@@ -33,7 +33,8 @@ class Result(NamedTuple):
 
 def time_trainer(name: str, run: Callable[..., Measurement], job: Job) -> Result:
     with tempfile.TemporaryDirectory() as cache:
-        cold = None if name == "TRL" else run(job, Path(cache), lines=1)  # TRL compiles nothing.
+        # TRL compiles nothing. The others' cold run ends with its first line of metrics.
+        cold = None if name == "TRL" else run(job, Path(cache), until=bool)
         warm = run(job, Path(cache))
         return Result((cold or warm).metrics[0]["time/wall"], warm)
 

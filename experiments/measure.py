@@ -6,9 +6,11 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+Until = Callable[[list[dict[str, float]]], bool]  # Whether these lines of metrics are enough.
 
 
 class Measurement(NamedTuple):
@@ -26,11 +28,11 @@ class Measurement(NamedTuple):
 
 
 def measure(
-    command: Sequence[str | Path], workdir: Path, lines: int | None = None, **environment: str
+    command: Sequence[str | Path], workdir: Path, until: Until | None = None, **environment: str
 ) -> Measurement:
     """Runs and measures `command --workdir=WORKDIR`, which must write `metrics.jsonl` there.
 
-    If `lines` is given, the process is killed once it has written that many lines.
+    The process is killed once `until` holds for its metrics.
     """
     started, path, metrics = time.perf_counter(), workdir / "metrics.jsonl", []
     process = subprocess.Popen([*command, f"--workdir={workdir}"], env=os.environ | environment)
@@ -41,7 +43,7 @@ def measure(
         seconds = time.perf_counter() - started
         whole = path.read_text().split("\n")[:-1] if path.exists() else []
         metrics += [json.loads(line) | {"time/wall": seconds} for line in whole[len(metrics) :]]
-        has_enough = lines is not None and len(metrics) >= lines
+        has_enough = until is not None and until(metrics)
         if has_enough and not ended:
             process.kill()
             ended, status, usage = os.wait4(process.pid, 0)

@@ -11,20 +11,19 @@ from typing import Any, NamedTuple
 
 
 class Job(NamedTuple):
-    rows: list[dict[str, Any]]  # Enough for every step, each with a `prompt` and an `answer`.
+    rows: list[dict[str, Any]]  # Each has a `prompt` and an `answer`.
+    steps: int
     prompts: int  # Prompts per step.
     new_tokens: int
     dtype: str  # The dtype of matmuls. Weights are float32.
+    rewards: dict[str, float]  # The weight of each `module:function` of this folder.
     microbatch: int = 8  # Responses in one of TRL's backward passes.
     learning_rate: float = 1e-6
     schedule: str = "constant"
-    reward: str = "reward"  # The name of a function in `workload.py`.
+    group_size: int = 8
+    seed: int = 0
     held_out: list[dict[str, Any]] | None = None
     eval_every: int = 0
-
-    @property
-    def steps(self) -> int:
-        return len(self.rows) // self.prompts
 
 
 class StepLog:

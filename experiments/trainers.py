@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import transformers
 import workload
-from measure import Measurement, measure
+from measure import Measurement, Until, measure
 from peer import Job
 
 from jgrpo.batching.trees import common_start
@@ -34,7 +34,8 @@ def product_dtype() -> str:
 def job_for(load: workload.Workload, steps: int) -> Job:
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.MODEL)
     rows = workload.problems(tokenizer, load, steps * load.prompts)
-    return Job(rows, load.prompts, load.new_tokens, product_dtype(), load.microbatch)
+    sizes = steps, load.prompts, load.new_tokens
+    return Job(rows, *sizes, product_dtype(), {"workload:reward": 1.0}, load.microbatch)
 
 
 def least_flops(job: Job, generated: float) -> float:
@@ -62,39 +63,54 @@ def install(name: str, parent: Path) -> Path:
 
 
 def run_peer(
-    name: str, python: Path, job: Job, cache: Path, lines: int | None = None
+    name: str, python: Path, job: Job, cache: Path, until: Until | None = None
 ) -> Measurement:
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch) / "job.json"
         file.write_text(json.dumps(job._asdict()))
         command = [python, HERE / f"{name.lower()}_step.py", f"--job={file}"]
-        return run(command, cache, lines, **ALLOCATOR)
+        return run(command, cache, until, **ALLOCATOR)
 
 
-def run_jgrpo(
-    job: Job, cache: Path, lines: int | None = None, program: Sequence[str | Path] = TRAIN
-) -> Measurement:
-    """Runs a job with jgrpo's defaults, except that groups with equal rewards are not filtered."""
-    data = cache / "rows.jsonl"
-    cache.mkdir(parents=True, exist_ok=True)
-    data.write_text("".join(json.dumps(row) + "\n" for row in job.rows))
+def flags_for(job: Job, folder: Path) -> list[str]:
+    """Returns jgrpo's flags for a job, and writes its rows to `folder`."""
+
+    def saved(rows: list[dict], name: str) -> Path:
+        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return folder / name
+
+    rewards = [
+        f"{HERE / name.replace(':', '.py:')}:weight={weight}"
+        for name, weight in job.rewards.items()
+    ]
     settings = {
+        "seed": job.seed,
+        "num_steps": job.steps,
         "model.name": workload.MODEL,
-        "data.train": data,
+        "data.train": saved(job.rows, "rows.jsonl"),
         "data.max_prompt_tokens": 1024,
-        "reward.function": f"{HERE}/workload.py:{job.reward}",
+        "reward.function": " + ".join(rewards),
         "rollout.prompts_per_step": job.prompts,
-        "rollout.group_size": workload.GROUP_SIZE,
+        "rollout.group_size": job.group_size,
         "rollout.max_new_tokens": job.new_tokens,
         "optimizer.learning_rate": job.learning_rate,
         "optimizer.schedule": job.schedule,
-        "stream.filter_equal_rewards": False,
     }
-    flags = [f"--config.{key}={value}" for key, value in settings.items()]
-    return run([*program, *flags], cache, lines)
+    if job.held_out:
+        settings |= {"data.eval": saved(job.held_out, "eval.jsonl"), "eval.every": job.eval_every}
+    return [f"--config.{key}={value}" for key, value in settings.items()]
 
 
-def run(command: list, cache: Path, lines: int | None = None, **environment: str) -> Measurement:
+def run_jgrpo(
+    job: Job, cache: Path, until: Until | None = None, program: Sequence[str | Path] = TRAIN
+) -> Measurement:
+    """Runs a job with jgrpo's defaults, except that groups with equal rewards are not filtered."""
+    cache.mkdir(parents=True, exist_ok=True)
+    flags = [*flags_for(job, cache), "--config.stream.filter_equal_rewards=false"]
+    return run([*program, *flags], cache, until)
+
+
+def run(command: list, cache: Path, until: Until | None = None, **environment: str) -> Measurement:
     """Measures a command, keeping its compile cache and a new workdir under `cache`."""
     environment |= ENVIRONMENT | {"JAX_COMPILATION_CACHE_DIR": str(cache / "jax")}
-    return measure(command, Path(tempfile.mkdtemp(dir=cache)) / "run", lines, **environment)
+    return measure(command, Path(tempfile.mkdtemp(dir=cache)) / "run", until, **environment)

@@ -1,5 +1,6 @@
 """Trains with TRL on a job. `trainers.py` runs this script in a separate virtual environment."""
 
+import pkgutil
 import time
 from typing import Any
 
@@ -11,7 +12,7 @@ import trl
 import workload
 
 job, log = peer.read_arguments()
-score = getattr(workload, job.reward)
+functions = {pkgutil.resolve_name(name): weight for name, weight in job.rewards.items()}
 
 
 class TimedTrainer(trl.GRPOTrainer):
@@ -34,7 +35,8 @@ class Recorder(transformers.TrainerCallback):
 
     def _record(self, step: int, parts: dict[str, Any]) -> None:
         if job.held_out and step % job.eval_every == 0:
-            log.line["eval/accuracy"] = accuracy(parts["model"], parts["processing_class"])
+            with log.timing("time/eval"):
+                log.line["eval/accuracy"] = accuracy(parts["model"], parts["processing_class"])
         log.write(step)
 
 
@@ -55,13 +57,21 @@ def accuracy(model: Any, tokenizer: Any, batch_size: int = 128) -> float:
         )
         responses = tokens[:, inputs["input_ids"].shape[1] :]
         texts = tokenizer.batch_decode(responses, skip_special_tokens=True)
-        rewards += score([[{"content": text}] for text in texts], [row["answer"] for row in rows])
-    return sum(rewards) / len(rewards)
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        rewards += score(completions=[[{"content": text}] for text in texts], **columns)
+    return rewards.count(sum(functions.values())) / len(rewards)
+
+
+def score(**columns: Any) -> list[float]:
+    terms = [[weight * x for x in function(**columns)] for function, weight in functions.items()]
+    return list(map(sum, zip(*terms, strict=True)))
 
 
 def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
     log.line["tokens/generated"] += sum(map(len, completion_ids))
-    return score(**columns)
+    rewards = score(**columns)
+    log.line["reward/mean"] = sum(rewards) / len(rewards)
+    return rewards
 
 
 config = trl.GRPOConfig(
@@ -71,14 +81,15 @@ config = trl.GRPOConfig(
     model_init_kwargs={"dtype": torch.float32, "attn_implementation": "eager"},
     activation_checkpointing=False,
     per_device_train_batch_size=job.microbatch,
-    gradient_accumulation_steps=job.prompts * workload.GROUP_SIZE // job.microbatch,
-    num_generations=workload.GROUP_SIZE,
+    gradient_accumulation_steps=job.prompts * job.group_size // job.microbatch,
+    num_generations=job.group_size,
     max_completion_length=job.new_tokens,
     temperature=1.0,
     beta=0.0,
     learning_rate=job.learning_rate,
     lr_scheduler_type=job.schedule,
     max_steps=job.steps,
+    seed=job.seed,
     report_to="none",
     save_strategy="no",
     disable_tqdm=True,
