@@ -3,14 +3,14 @@
 import functools
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import lists
 import trainers
 import workload
-from measure import Measurement
+from measure import Measurement, Until
 from peer import Job
 
 from jgrpo.config import preset
@@ -27,6 +27,7 @@ class Course(NamedTuple):
     new_tokens: int
     schedule: str
     target: float  # The greedy held-out accuracy that ends a run.
+    tuning_target: float  # The same on the tuning problems, which may be harder.
     budget: int  # The most responses that a run may sample.
     eval_every: int  # In responses, so that all batch sizes are evaluated equally often.
 
@@ -36,8 +37,8 @@ class Entry(NamedTuple):
 
     learning_rate: float
     prompts: int  # In a step.
-    keys: tuple[str, ...] = ()  # More of jgrpo's settings, as KEY=VALUE.
     group_size: int = workload.GROUP_SIZE
+    keys: tuple[str, ...] = ()  # More of jgrpo's settings, as KEY=VALUE.
 
     @property
     def responses(self) -> int:
@@ -62,8 +63,8 @@ def _lists(seed: int) -> tuple[Rows, Rows]:
 
 _LIST_REWARDS = {"lists:correct": 1.0, "lists:well_formed": lists.FORMAT_WEIGHT}
 COURSES = {
-    "sums": Course(_sums, {"workload:last_number": 1.0}, 20, "linear", 0.5, 1536, 256),
-    "lists": Course(_lists, _LIST_REWARDS, 10, "constant", 0.75, 4096, 512),
+    "sums": Course(_sums, {"workload:last_number": 1.0}, 20, "linear", 0.5, 0.45, 1536, 256),
+    "lists": Course(_lists, _LIST_REWARDS, 10, "constant", 0.75, 0.75, 4096, 512),
 }
 
 
@@ -95,11 +96,16 @@ def job_for(course: Course, entry: Entry, seed: int, *, is_tuning: bool = False)
     )
 
 
-def has_reached(target: float) -> Callable[[list[dict]], bool]:
-    return lambda lines: any(line.get("eval/accuracy", 0) >= target for line in lines)
+def finish_line(course: Course, job: Job, *, is_tuning: bool = False) -> Until:
+    """A run ends at the target. To save time, a tuning run also ends at half of the budget."""
+    target = course.tuning_target if is_tuning else course.target
+    last = job.steps // 2 if is_tuning else job.steps
+    return lambda lines: any(
+        line.get("eval/accuracy", 0) >= target or line["step"] == last for line in lines
+    )
 
 
-def run_jgrpo(course: Course, entry: Entry, job: Job, cache: Path) -> Measurement:
+def run_jgrpo(job: Job, keys: Sequence[str], cache: Path, until: Until) -> Measurement:
     with tempfile.TemporaryDirectory() as folder:
-        flags = trainers.flags_for(job, Path(folder)) + [f"--config.{key}" for key in entry.keys]
-        return trainers.run([*trainers.TRAIN, *flags], cache, has_reached(course.target))
+        flags = trainers.flags_for(job, Path(folder)) + [f"--config.{key}" for key in keys]
+        return trainers.run([*trainers.TRAIN, *flags], cache, until)

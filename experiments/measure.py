@@ -19,6 +19,10 @@ class Measurement(NamedTuple):
     # The lines of `metrics.jsonl`. Each gains `time/wall`: seconds from launch until it appeared.
     metrics: list[dict[str, float]]
 
+    @property
+    def evaluations(self) -> list[dict[str, float]]:
+        return [line for line in self.metrics if "eval/accuracy" in line]
+
     def steady(self, name: str) -> list[float]:
         """Returns a metric's values after the first step, which compiles and warms up."""
         return [line[name] for line in self.metrics if line["step"] > 1]

@@ -1,70 +1,100 @@
-"""Trains TRL and jgrpo on the quickstart's task, and plots held-out accuracy against wall time."""
+"""Races TRL and jgrpo to a held-out accuracy, each from a cold start, and plots the runs."""
 
 import argparse
+import json
+import statistics
 import tempfile
 from pathlib import Path
 
+import courses
 import trainers
+from courses import COURSES, Course, Entry
 from matplotlib.figure import Figure
 from measure import Measurement
-from peer import Job
 
-from jgrpo.config import preset
-from jgrpo.data import load_problems
+# The rates and batches are the fastest that `tune.py` found.
+ENTRIES = {
+    "sums": {
+        "TRL": Entry(2e-5, 8),
+        "jgrpo": Entry(2e-5, 8),
+        "jgrpo, 16 prompts": Entry(2e-5, 16),
+    },
+    "lists": {"TRL": Entry(2e-5, 8), "jgrpo": Entry(2e-5, 8)},
+}
+
+Runs = dict[str, list[Measurement]]  # Each entry's runs, one for each seed.
 
 
-def quickstart_job() -> Job:
-    config = preset("quickstart")
+def run(course: Course, name: str, entry: Entry, seed: int, trl: Path) -> Measurement:
+    job = courses.job_for(course, entry, seed)
+    until = courses.finish_line(course, job)
+    with tempfile.TemporaryDirectory() as cache:
+        if name == "TRL":
+            return trainers.run_peer(name, trl, job, Path(cache), until)
+        return courses.run_jgrpo(job, entry.keys, Path(cache), until)
 
-    def rows(source: str) -> list[dict]:
-        problems = load_problems(source, config.model.name)
-        return [
-            {"prompt": [{"role": "user", "content": own.question}], "answer": str(own.answer)}
-            for own in problems
+
+def report(course: Course, runs: Runs) -> None:
+    """Prints each seed's time to the target. A run that missed it shows its whole time, and >."""
+    print("\n| Trainer | Steps | Seconds | Mean | Of TRL's | To step 1 | A step | An evaluation |")
+    print("|---" * 8 + "|")
+    baseline = statistics.fmean(own.evaluations[-1]["time/wall"] for own in runs["TRL"])
+    for name, seeds in runs.items():
+        ends = [own.evaluations[-1] for own in seeds]
+        times = [
+            ">" * (end["eval/accuracy"] < course.target) + f"{end['time/wall']:.0f}" for end in ends
         ]
-
-    held_out = rows(config.data.eval)
-    unseen = [row for row in rows(config.data.train) if row not in held_out]
-    return Job(
-        unseen[: config.num_steps * config.rollout.prompts_per_step],
-        config.rollout.prompts_per_step,
-        config.rollout.max_new_tokens,
-        trainers.product_dtype(),
-        learning_rate=config.optimizer.learning_rate,
-        schedule=config.optimizer.schedule,
-        reward="last_number",
-        held_out=held_out,
-        eval_every=config.eval.every,
-    )
+        mean = statistics.fmean(end["time/wall"] for end in ends)
+        start = statistics.fmean(own.metrics[1]["time/wall"] for own in seeds)
+        step = statistics.fmean(x for own in seeds for x in own.steady("time/step"))
+        evaluation = statistics.fmean(end["time/eval"] for end in ends)
+        print(
+            f"| {name} | {', '.join(str(end['step']) for end in ends)} | {', '.join(times)} "
+            f"| {mean:.0f} | {mean / baseline:.2f} | {start:.0f} | {step:.1f} | {evaluation:.0f} |"
+        )
 
 
-def plot(runs: dict[str, Measurement], path: Path) -> None:
-    figure = Figure(figsize=(6, 3), layout="constrained")
-    axes = figure.subplots()
-    for name, run in runs.items():
-        lines = [line for line in run.metrics if "eval/accuracy" in line]
-        points = [(line["time/wall"] / 60, 100 * line["eval/accuracy"]) for line in lines]
-        axes.plot(*zip(*points, strict=True), marker="o", label=name)
-        print(name, *(f"{right:.1f}% at {minutes:.1f} min" for minutes, right in points), sep="; ")
-    axes.set(xlabel="minutes from the start", ylabel="held-out problems right, %")
-    axes.set(xlim=0, ylim=(0, 70))
-    axes.legend(frameon=False)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(axis="y", alpha=0.3)
+def plot(results: dict[str, Runs], path: Path) -> None:
+    figure = Figure(figsize=(4 * len(results), 3), layout="constrained")
+    (panels,) = figure.subplots(1, len(results), sharey=True, squeeze=False)
+    for axes, (title, runs) in zip(panels, results.items(), strict=True):
+        for number, (name, seeds) in enumerate(runs.items()):
+            for own in seeds:
+                points = [(e["time/wall"] / 60, 100 * e["eval/accuracy"]) for e in own.evaluations]
+                (line,) = axes.plot(*zip(*points, strict=True), f"C{number}.-")
+            line.set_label(name)
+        axes.axhline(100 * COURSES[title].target, color="grey", linestyle=":")
+        axes.set(title=title, xlabel="minutes from the start", xlim=0, ylim=(0, 100))
+        axes.legend(frameon=False)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set(ylabel="held-out problems right, %")
     figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--courses", nargs="+", choices=COURSES, default=COURSES)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--venvs", type=Path, default=Path(), help="where TRL is installed")
+    parser.add_argument(
+        "--results", type=Path, default=Path("runs/race"), help="runs saved here are not repeated"
+    )
     parser.add_argument("--plot", type=Path, default=Path("docs/race.png"))
     arguments = parser.parse_args()
 
-    python = trainers.install("TRL", arguments.venvs)
-    with tempfile.TemporaryDirectory() as cache:
-        ours = trainers.run([*trainers.TRAIN, "--config=quickstart"], Path(cache))
-        theirs = trainers.run_peer("TRL", python, quickstart_job(), Path(cache))
-    plot({"jgrpo": ours, "TRL": theirs}, arguments.plot)
+    trl = trainers.install("TRL", arguments.venvs)
+    arguments.results.mkdir(parents=True, exist_ok=True)
+    results = {title: {name: [] for name in ENTRIES[title]} for title in arguments.courses}
+    for title, runs in results.items():
+        for seed in arguments.seeds:  # The trainers take turns, so a slow spell hits them alike.
+            for name, entry in ENTRIES[title].items():
+                saved = arguments.results / f"{title} {name} {entry} {seed}.json"
+                if not saved.exists():
+                    saved.write_text(json.dumps(run(COURSES[title], name, entry, seed, trl)))
+                runs[name].append(Measurement(*json.loads(saved.read_text())))
+    for title, runs in results.items():
+        report(COURSES[title], runs)
+    plot(results, arguments.plot)
 
 
 if __name__ == "__main__":
