@@ -53,8 +53,8 @@ class ReplayBuffer:
     def __getitem__(self, group_id: int) -> Entry:
         return self._entries[group_id]
 
-    def add(self, draw: Draw, screen: int | None = None) -> None:
-        self._put(Entry(draw, [Response()] * len(draw.rollout_ids[:screen])))
+    def add(self, draw: Draw) -> None:
+        self._put(Entry(draw, [Response()] * len(draw.rollout_ids)))
 
     def _put(self, entry: Entry) -> None:
         self._entries[entry.id] = entry
@@ -91,7 +91,6 @@ class ReplayBuffer:
                 "epoch": entry.draw.epoch,
                 "group_id": entry.id,
                 "rollout_id": entry.draw.rollout_ids.start,
-                "size": len(entry.draw.rollout_ids),
                 "status": Status.ABORTED if entry.status == Status.RUNNING else entry.status,
                 "error": entry.error,
                 "responses": [response._asdict() for response in entry.responses],
@@ -103,8 +102,7 @@ class ReplayBuffer:
         self._entries, self._ids = {}, {status: set() for status in Status}
         for saved in state:
             responses = [Response.from_json(response) for response in saved["responses"]]
-            size = saved.get("size", len(responses))
-            ids = range(saved["rollout_id"], saved["rollout_id"] + size)
+            ids = range(saved["rollout_id"], saved["rollout_id"] + len(responses))
             row, group_id = saved["row"], saved["group_id"]
             draw = Draw(problems[row], row, saved["epoch"], group_id, ids, is_padding=False)
             self._put(Entry(draw, responses, Status(saved["status"]), saved["error"]))

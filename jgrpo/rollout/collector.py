@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Iterable
 
-from jgrpo.algorithms.estimator import are_equal
 from jgrpo.engines.protocol import Request, Response, Result, Sampler
 from jgrpo.rewards.scores import GIVE_UP_AFTER
 from jgrpo.rollout.buffer import Entry, ReplayBuffer, Status
@@ -46,21 +45,7 @@ class Collector:
 
     def take(self, count: int) -> list[tuple[Entry, ScoredGroup]]:
         """Samples and scores the `count` oldest groups. The caller retires them from the buffer."""
-        taken = {entry.id: group for entry, group in self._finish(self.buffer.select()[:count])}
-        passed = []  # The groups whose screening responses have different rewards.
-        for number, group in taken.items():
-            entry = self.buffer[number]
-            missing = len(entry.draw.rollout_ids) - len(entry.responses)
-            if missing and not are_equal(group.rewards):
-                entry.responses = [*entry.responses, *[Response()] * missing]
-                self.buffer.mark(entry, Status.WAITING)
-                passed.append(entry)
-        if passed:
-            taken |= {entry.id: group for entry, group in self._finish(passed)}
-        return [(self.buffer[number], group) for number, group in taken.items()]
-
-    def _finish(self, entries: list[Entry]) -> list[tuple[Entry, ScoredGroup]]:
-        started = time.perf_counter()
+        entries, started = self.buffer.select()[:count], time.perf_counter()
         self._submit()
         for entry in entries:
             while entry.status not in (Status.COMPLETED, Status.FAILED):

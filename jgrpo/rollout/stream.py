@@ -9,7 +9,6 @@ from jgrpo.config.sections.data import CurriculumConfig
 from jgrpo.config.sections.rollout import StreamConfig
 from jgrpo.data.iterator import PromptIterator
 from jgrpo.data.mixture import Mixture
-from jgrpo.data.skipping import Skipper
 from jgrpo.engines.protocol import Response
 from jgrpo.rollout.batch_source import BatchSource, Rollouts
 from jgrpo.rollout.buffer import Status
@@ -45,9 +44,7 @@ class Stream(BatchSource[Rollouts]):
         *,
         prompts_per_step: int,
         curriculum: Curriculum | None = None,
-        skipper: Skipper | None = None,
     ) -> None:
-        self._skipper = skipper
         self._problems, self.prompts, self._collector = problems, prompts, collector
         self._buffer, self._filter = collector.buffer, group_filter
         self._config, self._size = config, prompts_per_step
@@ -71,7 +68,6 @@ class Stream(BatchSource[Rollouts]):
 
     def get_state(self) -> dict[str, Any]:
         state = {"prompts": self.prompts.get_state(), "buffer": self._buffer.get_state()}
-        state |= self._skipper.get_state() if self._skipper else {}
         return state | self._collector.scorer.get_state() | self._curriculum.get_state()
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -82,8 +78,6 @@ class Stream(BatchSource[Rollouts]):
         self._buffer.set_state(state["buffer"], self._problems)
         self._collector.scorer.set_state(state)
         self._curriculum.set_state(state)
-        if self._skipper:
-            self._skipper.set_state(state)
 
     def forget_responses(self) -> None:
         """Discards the buffered responses. Their prompts stay, and are sampled again."""
@@ -110,8 +104,6 @@ class Stream(BatchSource[Rollouts]):
             advantages = self._filter.advantages(batch, version + 1)
             verdicts = list(map(self._revised, verdicts, advantages))
         self._collector.end()
-        if self._skipper:
-            self._skipper.see_step([(v.draw.row_index, v.outcome) for v in verdicts])
         self._report_shortfall(verdicts, version + 1)
         metrics = step_metrics(verdicts, self._collector, version=version, size=self._size)
         metrics |= {"groups/excluded": excluded} | self._curriculum.metrics
@@ -132,9 +124,7 @@ class Stream(BatchSource[Rollouts]):
     def _draw(self, size: int) -> None:
         """Fills the buffer one prompt at a time, so a step can span epochs without padding."""
         while len(self._buffer) < size and self.prompts.has_next():
-            draw = self._curriculum.at_level(*next(self.prompts).draws)
-            if not (self._skipper and self._skipper.skips(draw.row_index, draw.group_id)):
-                self._buffer.add(draw, self._config.screen)
+            self._buffer.add(self._curriculum.at_level(*next(self.prompts).draws))
 
     def _exclude_if_solved(self, verdict: Verdict) -> bool:
         threshold = self._config.no_resampling_pass_rate

@@ -107,14 +107,6 @@ class StreamConfig:
         above=0,
         at_most=1,
     )
-    screen: int | None = key(
-        None,
-        "Sample this many of a group's responses first, and the rest only if their rewards differ.",
-        at_least=2,
-    )
-    skip_by_history: bool = key(
-        False, "Skip a prompt, at random, the more often its latest groups had equal rewards."
-    )
     mask_truncated_completions: bool = key(
         False, "Do not train on truncated responses. They still count in the group's baseline."
     )

@@ -12,7 +12,6 @@ from jgrpo.batching.packing import Group, Sample
 from jgrpo.config.idle import warn_of_idle_settings
 from jgrpo.config.schema import Config
 from jgrpo.data.iterator import PromptIterator
-from jgrpo.data.skipping import Skipper
 from jgrpo.engines.native.engine import NativeEngine
 from jgrpo.learner.descent import Descent
 from jgrpo.learner.held_out import HeldOut
@@ -137,7 +136,6 @@ class GrpoBuilder(Builder[GrpoSetup]):
             stream,
             prompts_per_step=config.rollout.prompts_per_step,
             curriculum=Curriculum(problems, config.curriculum),
-            skipper=Skipper(config.seed) if stream.skip_by_history else None,
         )
 
     def _filter(self) -> Filter:
