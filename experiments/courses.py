@@ -87,6 +87,7 @@ def job_for(course: Course, entry: Entry, seed: int, *, is_tuning: bool = False)
         course.new_tokens,
         trainers.product_dtype(),
         rewards=course.rewards,
+        microbatch=16,
         learning_rate=entry.learning_rate,
         schedule=course.schedule,
         group_size=entry.group_size,

@@ -12,14 +12,15 @@ from courses import COURSES, Course, Entry
 from matplotlib.figure import Figure
 from measure import Measurement
 
-# The rates and batches are the fastest that `tune.py` found.
+from jgrpo.config import preset
+
+_FAST = preset("fast")
+# `tune.py` found these to need both the fewest seconds in jgrpo and the fewest responses, which
+# are what TRL's time depends on.
+_TUNED = Entry(_FAST.optimizer.learning_rate, _FAST.rollout.prompts_per_step)
 ENTRIES = {
-    "sums": {
-        "TRL": Entry(2e-5, 8),
-        "jgrpo": Entry(2e-5, 8),
-        "jgrpo, 16 prompts": Entry(2e-5, 16),
-    },
-    "lists": {"TRL": Entry(2e-5, 8), "jgrpo": Entry(2e-5, 8)},
+    "sums": {"TRL": _TUNED, "jgrpo": _TUNED, "jgrpo, untuned": Entry(2e-5, 16)},
+    "lists": {"TRL": _TUNED, "jgrpo": _TUNED},
 }
 
 Runs = dict[str, list[Measurement]]  # Each entry's runs, one for each seed.
