@@ -3,9 +3,11 @@
 import argparse
 import itertools
 import statistics
+import tempfile
+from pathlib import Path
 
+import trainers
 from measure import Measurement
-from quickstart import run
 
 ASYNCHRONOUS = ["stream.async_steps=1", "stream.inflight_updates"]
 STREAMS = {
@@ -20,6 +22,12 @@ STREAMS = {
 # Few enough problems that the run takes several epochs, since exclusion only affects later epochs.
 DATA = "data.train=gym:chain_sum:min_terms=2,max_terms=2,min_digits=2,max_digits=2,size=96"
 SETTINGS = DATA, "rollout.prompts_per_step=16", "optimizer.learning_rate=2e-5"
+
+
+def run(*flags: str) -> Measurement:
+    """Runs the quickstart with an empty compile cache, as on a fresh machine."""
+    with tempfile.TemporaryDirectory() as cache:
+        return trainers.run([*trainers.TRAIN, "--config=quickstart", *flags], Path(cache))
 
 
 def cells(result: Measurement) -> list[str]:
