@@ -36,22 +36,25 @@ def run(course: Course, name: str, entry: Entry, seed: int, trl: Path) -> Measur
 
 
 def report(course: Course, runs: Runs) -> None:
-    """Prints each seed's time to the target. A run that missed it shows its whole time, and >."""
-    print("\n| Trainer | Steps | Seconds | Mean | Of TRL's | To step 1 | A step | An evaluation |")
-    print("|---" * 8 + "|")
-    baseline = statistics.fmean(own.evaluations[-1]["time/wall"] for own in runs["TRL"])
+    """Prints each seed's time to the target. A run that missed it shows its whole time, and >.
+
+    Trainers are compared by their medians, which one stalled seed does not sway.
+    """
+    print("\n| Trainer | Steps | Seconds | Of TRL's | To step 1 | A step | An evaluation |")
+    print("|---" * 7 + "|")
+    baseline = statistics.median(own.evaluations[-1]["time/wall"] for own in runs["TRL"])
     for name, seeds in runs.items():
         ends = [own.evaluations[-1] for own in seeds]
         times = [
             ">" * (end["eval/accuracy"] < course.target) + f"{end['time/wall']:.0f}" for end in ends
         ]
-        mean = statistics.fmean(end["time/wall"] for end in ends)
+        ratio = statistics.median(end["time/wall"] for end in ends) / baseline
         start = statistics.fmean(own.metrics[1]["time/wall"] for own in seeds)
         step = statistics.fmean(x for own in seeds for x in own.steady("time/step"))
         evaluation = statistics.fmean(end["time/eval"] for end in ends)
         print(
             f"| {name} | {', '.join(str(end['step']) for end in ends)} | {', '.join(times)} "
-            f"| {mean:.0f} | {mean / baseline:.2f} | {start:.0f} | {step:.1f} | {evaluation:.0f} |"
+            f"| {ratio:.2f} | {start:.0f} | {step:.1f} | {evaluation:.0f} |"
         )
 
 
