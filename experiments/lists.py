@@ -45,10 +45,11 @@ def correct(completions: list[list[dict]], answer: list[str], **_: Any) -> list[
 def get_config() -> Any:
     from jgrpo.config import preset  # TRL imports this file for its rewards, and has no jgrpo.
 
-    config = preset("fast")
+    config = preset("base")
     config.model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     config.data.train, config.data.eval = problems(2000, seed=0), problems(256, seed=1)
     config.reward.function = f"{__file__}:correct + {__file__}:well_formed:weight={FORMAT_WEIGHT}"
     config.rollout.max_new_tokens = 10
+    config.optimizer.learning_rate = 1e-5
     config.num_steps, config.eval.every = 64, 8
     return config

@@ -12,12 +12,8 @@ from courses import COURSES, Course, Entry
 from matplotlib.figure import Figure
 from measure import Measurement
 
-from jgrpo.config import preset
-
-_FAST = preset("fast")
-# `tune.py` found these to need both the fewest seconds in jgrpo and the fewest responses, which
-# are what TRL's time depends on.
-_TUNED = Entry(_FAST.optimizer.learning_rate, _FAST.rollout.prompts_per_step)
+# Chosen with `tune.py`, by jgrpo's seconds and by the responses, on which TRL's time depends.
+_TUNED = Entry(1e-5, 8)
 ENTRIES = {
     "sums": {"TRL": _TUNED, "jgrpo": _TUNED, "jgrpo, untuned": Entry(2e-5, 16)},
     "lists": {"TRL": _TUNED, "jgrpo": _TUNED},

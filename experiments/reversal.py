@@ -12,7 +12,6 @@ def get_config() -> ConfigDict:
     config.data.train = f"{_TASK},size=2000"
     config.data.eval = f"{_TASK},size=256"
     config.reward.verifier = "exact_match"
-    config.rollout.prompts_per_step, config.rollout.max_new_tokens = 16, 24
-    config.optimizer.learning_rate = 2e-5
+    config.rollout.max_new_tokens = 24
     config.eval.every = 0
     return config

@@ -3,11 +3,9 @@
 import argparse
 import itertools
 import statistics
-import tempfile
-from pathlib import Path
 
-import trainers
 from measure import Measurement
+from quickstart import run
 
 ASYNCHRONOUS = ["stream.async_steps=1", "stream.inflight_updates"]
 STREAMS = {
@@ -21,13 +19,6 @@ STREAMS = {
 }
 # Few enough problems that the run takes several epochs, since exclusion only affects later epochs.
 DATA = "data.train=gym:chain_sum:min_terms=2,max_terms=2,min_digits=2,max_digits=2,size=96"
-SETTINGS = DATA, "rollout.prompts_per_step=16", "optimizer.learning_rate=2e-5"
-
-
-def run(*flags: str) -> Measurement:
-    """Runs the quickstart with an empty compile cache, as on a fresh machine."""
-    with tempfile.TemporaryDirectory() as cache:
-        return trainers.run([*trainers.TRAIN, "--config=quickstart", *flags], Path(cache))
 
 
 def cells(result: Measurement) -> list[str]:
@@ -51,7 +42,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     rows = []
     for seed, name in itertools.product(parser.parse_args().seeds, STREAMS):
-        result = run(*(f"--config.{own}" for own in (*SETTINGS, f"seed={seed}", *STREAMS[name])))
+        result = run(*(f"--config.{setting}" for setting in (DATA, f"seed={seed}", *STREAMS[name])))
         rows.append([name, str(seed), f"{result.metrics[0]['eval/accuracy']:.1%}", *cells(result)])
         print(f"peak: {result.peak_gib:.1f} GiB", flush=True)
     header = ["Stream", "Seed", "Before", "Step 4", "Step 8", "Step 12"]

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from jgrpo.config import preset
 from jgrpo.config.flags import parse_flags
-from jgrpo.config.keys import flatten
+from jgrpo.config.idle import idle_settings
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 
@@ -51,11 +50,6 @@ def test_tuning_never_sees_the_problems_of_the_race(experiment):
     assert tuning.rows and not any(row in tuning.held_out for row in tuning.rows)
 
 
-@pytest.mark.parametrize("name", ["quickstart", str(EXPERIMENTS / "lists.py")])
-def test_both_tasks_use_the_fast_preset(name):
-    base, fast = flatten(preset("base")), flatten(preset("fast"))
-    changed = {key: value for key, value in fast.items() if value != base[key]}
-    assert changed == {"optimizer.learning_rate": 1e-5}  # So the objective is that of `base`.
-    config, _ = parse_flags([f"--config={name}", "--workdir=x"])
-    assert config.optimizer.learning_rate == fast["optimizer.learning_rate"]
-    assert config.rollout.prompts_per_step == fast["rollout.prompts_per_step"]
+def test_the_list_task_is_a_config_whose_settings_all_act():
+    config, _ = parse_flags([f"--config={EXPERIMENTS}/lists.py", "--workdir=x"])
+    assert len(config.reward.functions) == 2 and not idle_settings(config)

@@ -10,21 +10,18 @@ from jgrpo.system import InputError
 
 _SUMS = "gym:chain_sum:min_terms=2,max_terms=2,max_digits=2"
 
-# The rate and batch that reached a held-out accuracy soonest on SmolLM2-135M, in two tasks.
-_FAST = {"optimizer.learning_rate": 1e-5, "rollout.prompts_per_step": 8, "rollout.group_size": 8}
-
 PRESETS: dict[str, dict[str, Any]] = {
     "base": {},
-    "fast": _FAST,
     "quickstart": {
-        **_FAST,
         "num_steps": 12,
         "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
         # One-digit problems can be guessed, so training on them rewards a bare guess.
         "data.train": f"{_SUMS},min_digits=2,size=2000",
         "data.eval": f"{_SUMS},min_digits=1,size=256",
+        "rollout.prompts_per_step": 16,
         "rollout.max_new_tokens": 20,
         "reward.verifier": "gsm8k",
+        "optimizer.learning_rate": 2e-5,
         "optimizer.schedule": "linear",
         "eval.every": 4,
     },

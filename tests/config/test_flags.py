@@ -94,7 +94,7 @@ def test_the_base_preset_is_neutral():
         ("--config.trainer.pack_length=100000000", "pack_length must be at most 524288"),
         ("--config.rollout.group_size=1000000", "group_size must be at most 16384"),
         ("--config.rollout.prompts_per_step=1000000", "8,000,000 responses .* at most 524,288"),
-        ("--config.stream.async_steps=9999", "640,000 responses .* at most 524,288"),
+        ("--config.stream.async_steps=9999", "1,280,000 responses .* at most 524,288"),
         ("--config.trainer.microbatch_size=1000000", "microbatch_size must be at most 4096"),
         ("--config.lora.rank=1000000", "lora.rank must be at most 4096"),
         ("--config.eval.samples=1000000", "eval.samples must be at most 16384"),
