@@ -2,15 +2,13 @@
 
 import functools
 import json
-import tempfile
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import lists
 import trainers
 import workload
-from measure import Measurement, Until
+from measure import Until
 from peer import Job
 
 from jgrpo.config import preset
@@ -37,12 +35,11 @@ class Entry(NamedTuple):
 
     learning_rate: float
     prompts: int  # In a step.
-    group_size: int = workload.GROUP_SIZE
     keys: tuple[str, ...] = ()  # More of jgrpo's settings, as KEY=VALUE.
 
     @property
     def responses(self) -> int:
-        return self.prompts * self.group_size
+        return self.prompts * workload.GROUP_SIZE
 
 
 def _sums(seed: int) -> tuple[Rows, Rows]:
@@ -90,7 +87,6 @@ def job_for(course: Course, entry: Entry, seed: int, *, is_tuning: bool = False)
         microbatch=16,
         learning_rate=entry.learning_rate,
         schedule=course.schedule,
-        group_size=entry.group_size,
         seed=seed,
         held_out=held_out,
         eval_every=course.eval_every // entry.responses,
@@ -104,9 +100,3 @@ def finish_line(course: Course, job: Job, *, is_tuning: bool = False) -> Until:
     return lambda lines: any(
         line.get("eval/accuracy", 0) >= target or line["step"] == last for line in lines
     )
-
-
-def run_jgrpo(job: Job, keys: Sequence[str], cache: Path, until: Until) -> Measurement:
-    with tempfile.TemporaryDirectory() as folder:
-        flags = trainers.flags_for(job, Path(folder)) + [f"--config.{key}" for key in keys]
-        return trainers.run([*trainers.TRAIN, *flags], cache, until)

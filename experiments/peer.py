@@ -20,7 +20,6 @@ class Job(NamedTuple):
     microbatch: int = 8  # Responses in one of TRL's backward passes.
     learning_rate: float = 1e-6
     schedule: str = "constant"
-    group_size: int = 8
     seed: int = 0
     held_out: list[dict[str, Any]] | None = None
     eval_every: int = 0

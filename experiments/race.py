@@ -28,7 +28,7 @@ def run(course: Course, name: str, entry: Entry, seed: int, trl: Path) -> Measur
     with tempfile.TemporaryDirectory() as cache:
         if name == "TRL":
             return trainers.run_peer(name, trl, job, Path(cache), until)
-        return courses.run_jgrpo(job, entry.keys, Path(cache), until)
+        return trainers.run_jgrpo(job, Path(cache), until, keys=entry.keys)
 
 
 def report(course: Course, runs: Runs) -> None:

@@ -72,7 +72,7 @@ def run_peer(
         return run(command, cache, until, **ALLOCATOR)
 
 
-def flags_for(job: Job, folder: Path) -> list[str]:
+def _flags_for(job: Job, folder: Path) -> list[str]:
     """Returns jgrpo's flags for a job, and writes its rows to `folder`."""
 
     def saved(rows: list[dict], name: str) -> Path:
@@ -91,7 +91,7 @@ def flags_for(job: Job, folder: Path) -> list[str]:
         "data.max_prompt_tokens": 1024,
         "reward.function": " + ".join(rewards),
         "rollout.prompts_per_step": job.prompts,
-        "rollout.group_size": job.group_size,
+        "rollout.group_size": workload.GROUP_SIZE,
         "rollout.max_new_tokens": job.new_tokens,
         "optimizer.learning_rate": job.learning_rate,
         "optimizer.schedule": job.schedule,
@@ -102,11 +102,15 @@ def flags_for(job: Job, folder: Path) -> list[str]:
 
 
 def run_jgrpo(
-    job: Job, cache: Path, until: Until | None = None, program: Sequence[str | Path] = TRAIN
+    job: Job,
+    cache: Path,
+    until: Until | None = None,
+    program: Sequence[str | Path] = TRAIN,
+    keys: Sequence[str] = ("stream.filter_equal_rewards=false",),
 ) -> Measurement:
-    """Runs a job with jgrpo's defaults, except that groups with equal rewards are not filtered."""
+    """Runs a job with jgrpo's defaults and `keys`. Unless those are given, no group is filtered."""
     cache.mkdir(parents=True, exist_ok=True)
-    flags = [*flags_for(job, cache), "--config.stream.filter_equal_rewards=false"]
+    flags = [*_flags_for(job, cache), *(f"--config.{key}" for key in keys)]
     return run([*program, *flags], cache, until)
 
 

@@ -69,9 +69,7 @@ def score(**columns: Any) -> list[float]:
 
 def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
     log.line["tokens/generated"] += sum(map(len, completion_ids))
-    rewards = score(**columns)
-    log.line["reward/mean"] = sum(rewards) / len(rewards)
-    return rewards
+    return score(**columns)
 
 
 config = trl.GRPOConfig(
@@ -81,8 +79,8 @@ config = trl.GRPOConfig(
     model_init_kwargs={"dtype": torch.float32, "attn_implementation": "eager"},
     activation_checkpointing=False,
     per_device_train_batch_size=job.microbatch,
-    gradient_accumulation_steps=job.prompts * job.group_size // job.microbatch,
-    num_generations=job.group_size,
+    gradient_accumulation_steps=job.prompts * workload.GROUP_SIZE // job.microbatch,
+    num_generations=workload.GROUP_SIZE,
     max_completion_length=job.new_tokens,
     temperature=1.0,
     beta=0.0,

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import courses
+import trainers
 from courses import COURSES, Entry
 from measure import Measurement
 
@@ -27,7 +28,6 @@ def main() -> None:
     parser.add_argument("course", choices=COURSES)
     parser.add_argument("--rates", type=float, nargs="+", required=True)
     parser.add_argument("--prompts", type=int, nargs="+", required=True, help="in a step")
-    parser.add_argument("--group-size", type=int, default=8)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--rows", type=int, help="train on only this many problems")
     parser.add_argument("--keys", nargs="*", default=[], help="more settings, as KEY=VALUE")
@@ -37,11 +37,11 @@ def main() -> None:
     grid = itertools.product(arguments.rates, arguments.prompts, arguments.seeds)
     with tempfile.TemporaryDirectory() as cache:
         for rate, prompts, seed in grid:
-            entry = Entry(rate, prompts, arguments.group_size, tuple(arguments.keys))
+            entry = Entry(rate, prompts, tuple(arguments.keys))
             job = courses.job_for(course, entry, seed, is_tuning=True)
             job = job._replace(rows=job.rows[: arguments.rows])
             until = courses.finish_line(course, job, is_tuning=True)
-            run = courses.run_jgrpo(job, entry.keys, Path(cache), until)
+            run = trainers.run_jgrpo(job, Path(cache), until, keys=entry.keys)
             steps = steps_to(course.tuning_target, run)
             seconds = steps * statistics.fmean(run.steady("time/step"))
             table.append(f"| {rate:g} | {prompts} | {seed} | {steps:.1f} | {seconds:.0f} |")
