@@ -12,12 +12,12 @@ from courses import COURSES, Course, Entry
 from matplotlib.figure import Figure
 from measure import Measurement
 
-# Chosen with `tune.py`, by jgrpo's seconds and by the responses, on which TRL's time depends.
-_TUNED = Entry(1e-5, 8)
-ENTRIES = {
-    "sums": {"TRL": _TUNED, "jgrpo": _TUNED, "jgrpo, untuned": Entry(2e-5, 16)},
-    "lists": {"TRL": _TUNED, "jgrpo": _TUNED},
-}
+from jgrpo.config import preset
+
+# Chosen with `tune.py`: for jgrpo by the seconds, and for TRL by the responses, which set its time.
+_FAST = Entry(preset("fast").optimizer.learning_rate, preset("fast").rollout.prompts_per_step)
+_JGRPO = {"jgrpo": _FAST, "jgrpo, untuned": Entry(2e-5, 16)}
+ENTRIES = {"sums": {"TRL": Entry(1e-5, 8), **_JGRPO}, "lists": {"TRL": Entry(2e-5, 8), **_JGRPO}}
 
 Runs = dict[str, list[Measurement]]  # Each entry's runs, one for each seed.
 

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from jgrpo.config import preset
 from jgrpo.config.flags import parse_flags
 from jgrpo.config.idle import idle_settings
+from jgrpo.config.keys import flatten
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 
@@ -53,3 +55,10 @@ def test_tuning_never_sees_the_problems_of_the_race(experiment):
 def test_the_list_task_is_a_config_whose_settings_all_act():
     config, _ = parse_flags([f"--config={EXPERIMENTS}/lists.py", "--workdir=x"])
     assert len(config.reward.functions) == 2 and not idle_settings(config)
+
+
+def test_the_fast_preset_keeps_the_objective_and_the_quickstart_has_its_settings():
+    base, fast, quickstart = (flatten(preset(name)) for name in ("base", "fast", "quickstart"))
+    changed = {key: value for key, value in fast.items() if value != base[key]}
+    assert list(changed) == ["optimizer.learning_rate"]
+    assert changed.items() <= quickstart.items()

@@ -9,19 +9,23 @@ from jgrpo.config.schema import Config
 from jgrpo.system import InputError
 
 _SUMS = "gym:chain_sum:min_terms=2,max_terms=2,max_digits=2"
+# The rate that brought SmolLM2-135M to a held-out accuracy soonest. No batch beat the default one.
+_FAST = {"optimizer.learning_rate": 2e-5}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "base": {},
+    "fast": _FAST,
     "quickstart": {
+        **_FAST,
         "num_steps": 12,
         "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
         # One-digit problems can be guessed, so training on them rewards a bare guess.
         "data.train": f"{_SUMS},min_digits=2,size=2000",
         "data.eval": f"{_SUMS},min_digits=1,size=256",
+        # At first few groups have a right response, and with 8 a step may have none to learn from.
         "rollout.prompts_per_step": 16,
         "rollout.max_new_tokens": 20,
         "reward.verifier": "gsm8k",
-        "optimizer.learning_rate": 2e-5,
         "optimizer.schedule": "linear",
         "eval.every": 4,
     },
