@@ -108,7 +108,7 @@ def test_presets_verifiers_and_config_dicts(tiny_folder, files, tmp_path):
     [
         ({"config": {"learning_rate": 1}}, "did you mean optimizer.learning_rate"),
         ({"config": "quickstart"}, "config must be a dict"),
-        ({"preset": "fast"}, "unknown preset"),
+        ({"preset": "fastest"}, "unknown preset"),
         ({"workdir": "gs://bucket"}, "workdir must be a local folder"),
         ({"data": {"prompt": ["1"]}}, "data.train .* cannot be a dict"),
         ({"reward": "sums"}, "sums"),
