@@ -125,6 +125,7 @@ class Policy(struct.PyTreeNode):
         distribution = _distribution("eval", temperature, top_p, top_k)
         if not (rows := _token_lists(prompts, setup.model.architecture.vocab_size)):
             return []
+        runtime.make_room_for_programs()
         # Sizes are rounded up, so that calls with other prompts share their compiled programs.
         longest, room = max(map(len, rows)), setup.model.architecture.context_length - new
         width = max(longest, min(_power_of_two(max(longest, 64)), room))

@@ -31,6 +31,12 @@ def _own_data_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _room_for_programs():
+    """A worker compiles more programs than a process can hold, and most tests bypass the API."""
+    runtime.make_room_for_programs()
+
+
 @pytest.fixture(autouse=True)
 def _messages(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("jgrpo"), "propagate", True)

@@ -12,6 +12,7 @@ import jgrpo
 from jgrpo import InputError
 from jgrpo.config import preset
 from jgrpo.data import Group, Sample, pack
+from jgrpo.system import runtime
 from jgrpo.training import process
 from jgrpo.workdir.records import MetricsLog
 from tests import runs, tiny
@@ -175,6 +176,25 @@ def test_samples_and_logprobs_agree_under_jit(tiny_folder, mesh):
     (packs,) = pack([group], length=64, rows=policy.mesh.size)
     logprobs = jax.jit(lambda policy, packs: policy.logprobs(packs, **options))(policy, packs)
     np.testing.assert_allclose(logprobs, packs.sampler_logprobs, atol=1e-5)
+
+
+@pytest.mark.parametrize("call", ["load", "generate"])
+def test_programs_are_dropped_only_when_memory_maps_run_short(
+    policy, tiny_folder, tmp_path, monkeypatch, call
+):
+    def keeps_a_program(limit):
+        traces = []
+        program = jax.jit(lambda x: traces.append(x) or x + 1)
+        program(1)
+        (tmp_path / "limit").write_text(f"{limit}\n")
+        jgrpo.load(tiny_folder, config=ONE_DEVICE) if call == "load" else policy.generate("1")
+        program(1)
+        return len(traces) == 1
+
+    (tmp_path / "maps").write_text("a map\n" * 100)
+    monkeypatch.setattr(runtime, "_MAPS", tmp_path / "maps")
+    monkeypatch.setattr(runtime, "_MAP_LIMIT", tmp_path / "limit")
+    assert keeps_a_program(limit=200) and not keeps_a_program(limit=199)
 
 
 def test_the_seed_decides_the_samples(policy):

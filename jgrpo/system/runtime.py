@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import re
 import time
@@ -19,6 +20,7 @@ from jgrpo.system.errors import InputError, first_line
 from jgrpo.system.userfiles import cache_home
 
 _LEAST_TIME = "jax_persistent_cache_min_compile_time_secs"
+_MAPS, _MAP_LIMIT = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 
 
 def has_started() -> bool:
@@ -48,6 +50,17 @@ def configure_process(*, deterministic: bool = False) -> None:
         if flags not in (others := os.environ.get("XLA_FLAGS", "")):
             os.environ["XLA_FLAGS"] = f"{others} {flags}".strip()
     heap.keep_freed_memory()
+
+
+def make_room_for_programs() -> None:
+    """Drops JAX's compiled programs once the process has used half of its memory maps.
+
+    Linux allows a process 65,530 maps by default, and XLA crashes at that limit. On a CPU each
+    compiled kernel takes three, which adds up to thousands for a run with new shapes.
+    """
+    if _MAP_LIMIT.exists() and _MAPS.read_bytes().count(b"\n") > int(_MAP_LIMIT.read_text()) // 2:
+        jax.clear_caches()
+        gc.collect()
 
 
 def compiler_options(device: jax.Device, *, saves_memory: bool) -> dict[str, str]:

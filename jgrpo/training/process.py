@@ -29,6 +29,7 @@ def prepared(config: Config | None) -> Iterator[None]:
     from jgrpo.system import cluster, hosts, runtime
 
     runtime.configure_process(deterministic=bool(config and config.deterministic))
+    runtime.make_room_for_programs()
     if config:
         _arrange_gpus(config)
     else:

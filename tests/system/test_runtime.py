@@ -1,6 +1,8 @@
 import os
 
 import jax
+import numpy as np
+import pytest
 
 from jgrpo.system import runtime
 
@@ -17,3 +19,20 @@ def test_only_options_that_this_xla_knows_are_used():
     cpu = jax.devices("cpu")[0]
     assert not runtime._is_known("xla_cpu_no_such_option", "1", cpu)
     assert "xla_cpu_scheduler_type" in runtime.compiler_options(cpu, saves_memory=True)
+
+
+@pytest.mark.slow  # It needs Linux.
+def test_dropping_programs_frees_their_memory_maps(tmp_path, monkeypatch):
+    def maps():
+        return runtime._MAPS.read_text().count("\n")
+
+    program = jax.jit(lambda x: x + 1)
+    jax.clear_caches()
+    before = maps()
+    for length in range(1, 41):
+        program(np.zeros(length))
+    taken = maps() - before
+    (limit := tmp_path / "limit").write_text(str(maps()))
+    monkeypatch.setattr(runtime, "_MAP_LIMIT", limit)
+    runtime.make_room_for_programs()
+    assert taken >= 40 and maps() - before < taken / 2
