@@ -12,7 +12,8 @@ from jgrpo.config.sections.model import MeshConfig
 from jgrpo.models.architecture import read_architecture
 from jgrpo.models.decoder import Decoder, forward, init_params, output_head
 from jgrpo.models.devices import make_mesh
-from jgrpo.models.hf.weights import export_model, load_params, param_shapes
+from jgrpo.models.hf.export import export_model
+from jgrpo.models.hf.weights import load_params, param_shapes
 from jgrpo.models.layout import Layout
 
 PAD_AND_EOS, BOS, END_OF_TURN = 0, 1, 2

@@ -1,56 +1,23 @@
 """Reading a model's architecture from its `config.json`."""
 
 import dataclasses
-import math
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
-import numpy as np
 import transformers
-from jaxtyping import Float
 
+from jgrpo.models.families import FAMILIES, TEXT_TYPES
+from jgrpo.models.family import Family, Norms
+from jgrpo.models.hf.rope import SCALINGS, Rope, rope_of
 from jgrpo.system import InputError, log
 from jgrpo.system.userfiles import read_json
 
-
-class Family(NamedTuple):
-    """What jgrpo must know about one `model_type`."""
-
-    model_class: str  # The only entry allowed in the config's `architectures`.
-    switches: Callable[[Any], dict[str, bool]]  # Maps the config to `Architecture`'s switches.
-    unsupported: tuple[str, ...] = ()  # Fields that must be unset, besides `_FIXED_FIELDS`.
-    overflows_float16: bool = False  # Whether some of the family's models are known to.
-
-
-def _biases(config: Any) -> dict[str, bool]:
-    return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}
-
-
-FAMILIES = {
-    "llama": Family(
-        "LlamaForCausalLM", lambda c: _biases(c) | {"mlp_bias": c.mlp_bias}, ("sliding_window",)
-    ),
-    "qwen2": Family("Qwen2ForCausalLM", lambda _: {"qkv_bias": True}, overflows_float16=True),
-    "qwen3": Family("Qwen3ForCausalLM", lambda c: _biases(c) | {"qk_norm": True}),
-}
-
-# Config fields that change the computation, each with the values that the decoder implements.
-_FIXED_FIELDS: dict[str, tuple[object, ...]] = {
-    "attention_dropout": (0,),
-    "auto_map": (),
-    "hidden_act": ("silu", "swish"),
-    "is_causal": (True,),
-    "partial_rotary_factor": (1,),
-    "quantization_config": (),
-    "rope_interleaved": (False,),
-    "use_mrope": (False,),
-}
+_FULL, _SLIDING = "full_attention", "sliding_attention"  # The entries of `layer_types`.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """The sizes and switches in which the supported families differ."""
+    """The sizes and switches in which the families differ. A resume compares them by name."""
 
     vocab_size: int
     hidden_size: int
@@ -60,31 +27,55 @@ class Architecture:
     key_heads: int
     head_size: int
     context_length: int
-    norm_epsilon: float
-    rope_frequencies: tuple[float, ...]
     tied: bool
+    embedding_scale: float = 1.0
+    has_vision_tower: bool = False  # The checkpoint has one. The decoder is only its text model.
+
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
+    is_fused: bool = False  # One matrix gives queries, keys and values, and one gate and up.
+    activation: Literal["silu", "gelu"] = "silu"
+    query_scale: float = 1.0  # On top of attention's usual `head_size**-0.5`.
+
+    norm_epsilon: float
+    norms: Norms = dataclasses.field(default_factory=Norms)
+    norm_offset: float = 0.0  # Added to every norm's weight.
     qk_norm: bool = False
+    qk_norm_spans_heads: bool = False  # Otherwise each head is normalised on its own.
+
+    rope_frequencies: tuple[float, ...]
+    rope_scale: float = 1.0
+    layers_without_rope: tuple[int, ...] = ()
+
+    window: int | None = None  # The positions that a windowed layer sees, the query's own included.
+    windowed_layers: tuple[int, ...] = ()
+    windowed_rope: Rope | None = None  # If the windowed layers have RoPE settings of their own.
+
+    def rope_in(self, layer: int) -> Rope | None:
+        if layer in self.layers_without_rope:
+            return None
+        own = self.windowed_rope if layer in self.windowed_layers else None
+        return own or Rope(self.rope_frequencies, self.rope_scale)
+
+    def windowed_within(self, length: int) -> tuple[int, ...]:
+        """The layers whose window hides a part of a sequence of this many tokens."""
+        return self.windowed_layers if self.window and self.window < length else ()
 
 
 def read_architecture(folder: Path) -> Architecture:
     """Reads `config.json`, and refuses any setting that the decoder does not implement."""
     path = folder / "config.json"
-    fields = read_json(path)
-    family = _supported_family(fields, path)
-    try:  # transformers supplies each family's defaults and knows the older spellings.
-        config = transformers.AutoConfig.for_model(**fields)
-    except Exception as error:
-        raise InputError(f"{path} is not a valid {fields['model_type']} config: {error}") from error
-    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
-        raise InputError(f"{path}: use_sliding_window (sliding_attention) is not supported")
-
+    family, config = _read_config(path)
     if config.num_attention_heads % config.num_key_value_heads:
         raise InputError(f"{path}: num_key_value_heads must divide num_attention_heads")
+    switches = family.switches(config)
+    _check_windows(config, switches, path)
 
-    head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    head_size = getattr(config, "head_dim", None)
+    head_size = head_size or config.hidden_size // config.num_attention_heads
+    ropes = _ropes(config, family, head_size, path)
+    full = ropes.get(_FULL) or ropes[_SLIDING]
     return Architecture(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -93,49 +84,107 @@ def read_architecture(folder: Path) -> Architecture:
         heads=config.num_attention_heads,
         key_heads=config.num_key_value_heads,
         head_size=head_size,
-        context_length=config.max_position_embeddings,
-        norm_epsilon=config.rms_norm_eps,
-        rope_frequencies=tuple(_rope_frequencies(config.rope_parameters, head_size, path).tolist()),
+        context_length=_context_length(config),
         tied=config.tie_word_embeddings,
-        **family.switches(config),
+        has_vision_tower=has_vision_tower(folder),
+        norm_epsilon=config.rms_norm_eps,
+        rope_frequencies=full.frequencies,
+        rope_scale=full.scale,
+        windowed_rope=ropes.get(_SLIDING),
+        **switches,
     )
 
 
-def warn_of_overflow(folder: Path, key: str) -> None:
-    """For a model that is to run in float16. `key` is the setting that names it."""
-    if FAMILIES[kind := read_json(folder / "config.json")["model_type"]].overflows_float16:
+def has_vision_tower(folder: Path) -> bool:
+    return str(read_json(folder / "config.json").get("model_type")) in TEXT_TYPES
+
+
+def log_caveats(folder: Path, key: str, *, is_float16: bool) -> None:
+    """Says how the model's use will differ from its card's. `key` is the setting that names it."""
+    family, config = _read_config(folder / "config.json")
+    if is_float16 and family.overflows_float16:
         log.warning(
             "%s is a %s model, and some of those overflow in float16; if the logits or the loss "
             "are not finite, set model.dtype=float32",
-            *(key, kind),
+            *(key, config.model_type),
         )
+    if (context := _context_length(config)) < config.max_position_embeddings:
+        log.info("%s uses LongRoPE, so its context is limited to %d tokens", key, context)
+    if has_vision_tower(folder):
+        log.info("%s has a vision tower; only its text model is used", key)
 
 
-def _supported_family(fields: dict[str, Any], path: Path) -> Family:
-    if not (family := FAMILIES.get(kind := fields.get("model_type", ""))):
+def _read_config(path: Path) -> tuple[Family, Any]:
+    """Returns the text model's family, and its config with transformers' defaults filled in."""
+    fields = read_json(path)
+    if (kind := str(fields.get("model_type", ""))) in TEXT_TYPES:
+        fields = _text_fields(fields, path)
+        kind = str(fields["model_type"])
+    if not (family := FAMILIES.get(kind)):
         raise InputError(
-            f"{path}: model_type {kind!r} is not supported; jgrpo loads {', '.join(FAMILIES)}"
+            f"{path}: model_type {kind!r} is not supported; jgrpo loads {', '.join(FAMILIES)}, "
+            f"and the text models of {' and '.join(TEXT_TYPES)}"
         )
-    supported = _FIXED_FIELDS | dict.fromkeys(family.unsupported, ())
-    supported["architectures"] = ([family.model_class],)
-    for name, values in supported.items():
+    _check_fields(fields, family.allowed_values, path)
+    try:  # transformers also knows the older spellings.
+        return family, transformers.AutoConfig.for_model(**fields)
+    except Exception as error:
+        raise InputError(f"{path} is not a valid {kind} config: {error}") from error
+
+
+def _text_fields(fields: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The text model's part of a config that also describes a vision tower."""
+    kind = TEXT_TYPES[fields["model_type"]]
+    family = FAMILIES[kind]
+    assert family.with_vision
+    _check_fields(
+        fields, family.allowed_values | {"architectures": ([family.with_vision[1]],)}, path
+    )
+    if not isinstance(text := fields.get("text_config"), dict):
+        raise InputError(f"{path} has no text_config")
+    tying = {name: fields[name] for name in ["tie_word_embeddings"] if fields.get(name) is not None}
+    return {"model_type": kind} | text | tying
+
+
+def _check_fields(fields: dict[str, Any], allowed: dict[str, tuple], path: Path) -> None:
+    for name, values in allowed.items():
         if fields.get(name) not in (None, *values):
             raise InputError(f"{path}: {name}={fields[name]!r} is not supported")
-    return family
 
 
-def _rope_frequencies(
-    rope: dict[str, Any], head_size: int, path: Path
-) -> Float[np.ndarray, "half"]:
-    kind = rope.get("rope_type", "default")
-    if kind not in ("default", "llama3"):
-        raise InputError(f"{path}: rope_scaling (rope_type={kind!r}) is not supported")
-    if rope.get("partial_rotary_factor") not in (None, 1):
-        raise InputError(f"{path}: partial_rotary_factor is not supported")
-    frequencies = float(rope["rope_theta"]) ** (-np.arange(0, head_size, 2) / head_size)
-    if kind == "default":
-        return frequencies
-    # Llama 3 lowers only the frequencies that make few turns within its original context.
-    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-    return frequencies * (kept + (1 - kept) / rope["factor"])
+def _check_windows(config: Any, switches: dict[str, Any], path: Path) -> None:
+    known = {_FULL, _SLIDING} if "window" in switches else {_FULL}
+    if others := set(getattr(config, "layer_types", None) or ()) - known:
+        raise InputError(f"{path}: {min(others)!r} in layer_types is not supported")
+    if not (type(window := switches.get("window", 1)) is int and window > 0):
+        raise InputError(f"{path}: sliding_window must be an integer above 0, not {window!r}")
+
+
+def _rope_parameters(config: Any) -> dict[str, dict[str, Any]]:
+    """The RoPE parameters of each type of layer. Those that all types share come as `_FULL`."""
+    rope, types = config.rope_parameters, getattr(config, "layer_types", None) or ()
+    return {kind: rope[kind] for kind in types if kind in rope} or {_FULL: rope}
+
+
+def _ropes(config: Any, family: Family, head_size: int, path: Path) -> dict[str, Rope]:
+    ropes, context = {}, config.max_position_embeddings
+    for layer_type, rope in _rope_parameters(config).items():
+        if (kind := rope.get("rope_type")) not in SCALINGS:
+            raise InputError(f"{path}: rope_scaling (rope_type={kind!r}) is not supported")
+        _check_fields(rope, family.allowed_values | {"llama_4_scaling_beta": (0,)}, path)
+        try:
+            ropes[layer_type] = rope_of(rope, head_size=head_size, context=context)
+        except (ArithmeticError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path}: the RoPE parameters are not valid: {error!r}") from error
+    return ropes
+
+
+def _context_length(config: Any) -> int:
+    """LongRoPE's context ends at the original one.
+
+    Past it, every position gets other frequencies, so a token's logprob would depend on how long
+    its response becomes.
+    """
+    ropes = [rope for rope in _rope_parameters(config).values() if rope["rope_type"] == "longrope"]
+    limits = [rope["original_max_position_embeddings"] for rope in ropes]
+    return min([config.max_position_embeddings, *limits])

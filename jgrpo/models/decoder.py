@@ -1,4 +1,4 @@
-"""One decoder for Llama, Qwen2 and Qwen3. Parameters have Hugging Face's names and layouts."""
+"""One decoder for every family. Parameters have Hugging Face's names and layouts."""
 
 import dataclasses
 import functools
@@ -13,134 +13,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jgrpo.models.architecture import Architecture
+from jgrpo.models.blocks import Attend, Block, Hidden, RMSNorm, Settings, Table, scaled
 from jgrpo.models.layout import Layout
-from jgrpo.ops.attention import Kernel, KeyValues, Paging, pack_attention
+from jgrpo.ops.attention import Kernel, KeyValues, Paging, Window, pack_attention
 from jgrpo.ops.masks import Selection
-from jgrpo.ops.matmul import linear
-from jgrpo.ops.remat import rematerialised, swiglu, weights_first
-from jgrpo.ops.rope import Rotation, rotate, rotation_at
+from jgrpo.ops.remat import rematerialised, weights_first
+from jgrpo.ops.rope import rotation_at
 
 Params: TypeAlias = dict[str, Any]
-Hidden: TypeAlias = Float[Array, "B T hidden"]
-# An attention function. It takes a layer's queries [B, K, R, T, D], its new keys and values, and
-# its context (a mask or a KV cache). It returns the output, and a value for the decoder to collect.
-Attend: TypeAlias = Callable[[Array, KeyValues, Any], tuple[Array, Any]]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Settings:
-    """The settings that a `Decoder` passes to its layers."""
-
-    architecture: Architecture
-    dtype: DTypeLike
-    attention_dtype: DTypeLike
-    layout: Layout
-    lora_scale: float
-    attend: Attend
-
-
-class Linear(nn.Module):
-    """A linear layer, which also applies a LoRA adapter if the parameters hold one."""
-
-    settings: _Settings
-    features: int
-    use_bias: bool
-
-    @nn.compact
-    def __call__(self, x: Float[Array, "B T I"]) -> Float[Array, "B T O"]:
-        settings, shape = self.settings, (self.features, x.shape[-1])
-        y = linear(x, self.param("weight", nn.initializers.normal(0.02), shape), settings.dtype)
-        if self.has_variable("params", "lora_A"):
-            narrow = linear(x, self.get_variable("params", "lora_A"), settings.dtype)
-            narrow = settings.layout.place(narrow * settings.lora_scale, "rows")
-            y += linear(narrow, self.get_variable("params", "lora_B"), settings.dtype)
-        if self.use_bias:
-            y += self.param("bias", nn.initializers.zeros, (self.features,))
-        return settings.layout.place_output(y, str(self.name))
-
-
-class RMSNorm(nn.Module):
-    epsilon: float
-
-    @nn.compact
-    def __call__(self, x: Float[Array, "*batch D"]) -> Float[Array, "*batch D"]:
-        scale = jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon)
-        return x * scale * self.param("weight", nn.initializers.ones, (x.shape[-1],))
-
-
-class Table(nn.Module):
-    """A vector for each token of the vocabulary: the embedding, or the output head."""
-
-    architecture: Architecture
-
-    @nn.compact
-    def __call__(self) -> Float[Array, "V hidden"]:
-        shape = (self.architecture.vocab_size, self.architecture.hidden_size)
-        return self.param("weight", nn.initializers.normal(0.02), shape)
-
-
-class Attention(nn.Module):
-    settings: _Settings
-
-    @nn.compact
-    def __call__(
-        self, x: Hidden, rotation: Rotation, context: Any, outputs: Selection | None
-    ) -> tuple[Hidden, Any]:
-        settings, arch, (rows, length, _) = self.settings, self.settings.architecture, x.shape
-
-        def project(name: str, heads: int, only: Selection | None = None) -> Array:
-            layer = Linear(settings, heads * arch.head_size, arch.qkv_bias, name=name)
-            y = only.spread(layer(only.pick(x))) if only else layer(x)
-            return y.reshape(rows, length, heads, arch.head_size)
-
-        queries = project("q_proj", arch.heads, outputs)
-        keys, values = project("k_proj", arch.key_heads), project("v_proj", arch.key_heads)
-        if arch.qk_norm:
-            queries = RMSNorm(arch.norm_epsilon, name="q_norm")(queries)
-            keys = RMSNorm(arch.norm_epsilon, name="k_norm")(keys)
-        queries = rotate(queries, rotation).swapaxes(1, 2)
-        queries = queries.reshape(rows, arch.key_heads, -1, length, arch.head_size)
-        memory = KeyValues(rotate(keys, rotation), values)
-        memory = jax.tree.map(lambda y: y.swapaxes(1, 2).astype(settings.attention_dtype), memory)
-
-        mixed, kept = settings.attend(queries, memory, context)
-        mixed = mixed.transpose(0, 3, 1, 2, 4).reshape(rows, length, -1)
-        mixed = settings.layout.place(
-            outputs.pick(mixed) if outputs else mixed, "rows", None, "heads"
-        )
-        return Linear(settings, arch.hidden_size, arch.output_bias, name="o_proj")(mixed), kept
-
-
-class MLP(nn.Module):
-    settings: _Settings
-
-    @nn.compact
-    def __call__(self, x: Hidden) -> Hidden:
-        arch = self.settings.architecture
-        layer = functools.partial(Linear, self.settings, use_bias=arch.mlp_bias)
-        gate = layer(arch.mlp_size, name="gate_proj")(x)
-        up = layer(arch.mlp_size, name="up_proj")(x)
-        return layer(arch.hidden_size, name="down_proj")(swiglu(gate, up))
-
-
-class Block(nn.Module):
-    settings: _Settings
-
-    @nn.compact
-    def __call__(
-        self, x: Hidden, rotation: Rotation, context: Any, outputs: Selection | None = None
-    ) -> tuple[Hidden, Any]:
-        """With `outputs`, the other tokens only give keys and values, and their results are 0."""
-
-        def norm(x: Hidden, name: str) -> Hidden:
-            normed = RMSNorm(self.settings.architecture.norm_epsilon, name=name)(x)
-            return self.settings.layout.place(normed, "rows", None, "stream")
-
-        attention = Attention(self.settings, name="self_attn")
-        update, kept = attention(norm(x, "input_layernorm"), rotation, context, outputs)
-        x = (outputs.pick(x) if outputs else x) + update
-        x += MLP(self.settings, name="mlp")(norm(x, "post_attention_layernorm"))
-        return outputs.spread(x) if outputs else x, kept
 
 
 class Decoder(nn.Module):
@@ -169,23 +49,25 @@ class Decoder(nn.Module):
         If only some tokens' states are `wanted`, those of the others may be junk.
         """
         arch, layout = self.architecture, self.layout
-        rotation = rotation_at(positions, frequencies=arch.rope_frequencies)
+        rotations = {
+            rope: rope and rotation_at(positions, frequencies=rope.frequencies, scale=rope.scale)
+            for rope in dict.fromkeys(map(arch.rope_in, range(arch.layers)))
+        }
         x = Table(arch, name="embed_tokens")()[layout.place(tokens, "logit_rows")]
-        x = layout.place(x.astype(jnp.float32), "logit_rows", None, "table")
+        x = scaled(x.astype(jnp.float32), arch.embedding_scale)
+        x = layout.place(x, "logit_rows", None, "table")
         x = layout.place(layout.place(x, "logit_rows", None, "halfway"), "rows", None, "stream")
         if not arch.tied:
             Table(arch, name="lm_head")()
 
         # The layers are unrolled, since a scan would copy each layer's weights out of a stacked
-        # array. They share one jitted function, so only the first is traced.
-        settings = _Settings(
-            arch, self.dtype, self.attention_dtype, layout, self.lora_scale, attend
-        )
+        # array. They share one jitted function, so only the first of each kind is traced.
+        settings = Settings(arch, self.dtype, self.attention_dtype, layout, self.lora_scale, attend)
         block = Block(settings, parent=None)
         run = jax.jit(rematerialised(block.apply) if self.remat else block.apply)
         init, kept = jax.jit(block.init), []
         for i, context in enumerate(contexts):
-            name = f"layers.{i}"
+            name, rotation = f"layers.{i}", rotations[arch.rope_in(i)]
             if self.is_initializing():
                 fresh = init(self.make_rng("params"), x, rotation, context)
                 self.put_variable("params", name, fresh["params"])
@@ -197,7 +79,7 @@ class Decoder(nn.Module):
             x, result = _only_for(wanted, layer) if is_last and wanted is not None else layer()
             kept.append(result)
             self.sow("intermediates", "layers", x)
-        return RMSNorm(arch.norm_epsilon, name="norm")(x), kept
+        return RMSNorm(arch, name="norm")(x), kept
 
     @nn.nowrap
     def _with_gradient_barrier(self, params: Params, x: Hidden) -> tuple[Params, Hidden]:
@@ -226,16 +108,18 @@ def _attend_in_pack(
     kernel: Kernel,
     queries: Float[Array, "B K R T D"],
     memory: KeyValues,
-    visible_until: Int[Array, "B T"],
+    mask: tuple[Int[Array, "B T"], Window | None],
 ) -> tuple[Float[Array, "B K R T D"], KeyValues]:
     """Runs `pack_attention` on each device's shard, so each skips the tiles its packs mask out."""
     # An axis of size 1, such as a single pack's, stays unsharded.
     rows = "rows" if len(queries) > 1 else None
     heads = rows, "heads"
     attend = layout.on_each_device(
-        lambda *inputs: (pack_attention(*inputs, kernel=kernel),), (heads, heads, (rows,)), (heads,)
+        lambda queries, memory, mask: (pack_attention(queries, memory, *mask, kernel=kernel),),
+        (heads, heads, (rows,)),
+        (heads,),
     )
-    return attend(queries, memory, visible_until)[0], memory
+    return attend(queries, memory, mask)[0], memory
 
 
 def forward(
@@ -247,7 +131,9 @@ def forward(
     wanted: Bool[Array, "B T"] | None = None,
 ) -> tuple[Hidden, list[KeyValues]]:
     """Returns the final hidden states of packs, and each layer's keys and values."""
-    return apply(model, params, tokens, positions, *_in_pack(model, visible_until), wanted)
+    return apply(
+        model, params, tokens, positions, *_in_pack(model, positions, visible_until), wanted
+    )
 
 
 def layer_outputs(
@@ -258,16 +144,23 @@ def layer_outputs(
     visible_until: Int[Array, "B T"],
 ) -> list[Hidden]:
     """Each layer's hidden states. As in transformers, the last has passed the final norm."""
-    inputs = tokens, positions, *_in_pack(model, visible_until)
+    inputs = tokens, positions, *_in_pack(model, positions, visible_until)
     (hidden, _), sown = cast(
         tuple, model.apply({"params": params}, *inputs, mutable="intermediates")
     )
     return [*sown["intermediates"]["layers"][:-1], hidden]
 
 
-def _in_pack(model: Decoder, visible_until: Int[Array, "B T"]) -> tuple[Attend, list[Any]]:
-    attend = functools.partial(_attend_in_pack, model.layout, model.kernel)
-    return attend, [visible_until] * model.architecture.layers
+def _in_pack(
+    model: Decoder, positions: Int[Array, "B T"], visible_until: Int[Array, "B T"]
+) -> tuple[Attend, list[Any]]:
+    arch, attend = (
+        model.architecture,
+        functools.partial(_attend_in_pack, model.layout, model.kernel),
+    )
+    windowed = arch.windowed_within(positions.shape[1])
+    window = Window.of(positions, arch.window) if arch.window and windowed else None
+    return attend, [(visible_until, window if i in windowed else None) for i in range(arch.layers)]
 
 
 def output_head(model: Decoder, params: Params) -> Float[Array, "V hidden"]:

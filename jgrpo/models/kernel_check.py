@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 
 from jgrpo.models.decoder import Decoder
 from jgrpo.ops import attention
-from jgrpo.ops.attention import Kernel, KeyValues, Lookup, Paging, pack_attention
+from jgrpo.ops.attention import Kernel, KeyValues, Lookup, Paging, Window, pack_attention
 from jgrpo.system import hosts, log
 from jgrpo.system.errors import first_line
 
@@ -37,11 +37,19 @@ def _differences(model: Decoder, length: int) -> Array:
     queries, cotangent, *pair = jax.random.normal(jax.random.key(0), (4, *shape))
     memory = KeyValues(*(x[:, :, 0].astype(model.attention_dtype) for x in pair))
     masks = jnp.asarray(_masks(length))
+    # Positions that start again, as in a pack, and a window that hides a part of each span.
+    positions = jnp.broadcast_to(jnp.arange(length) % -(-length // 3), masks.shape)
+    windows = [None] + [Window.of(positions, -(-length // 10))] * bool(arch.windowed_within(length))
 
     def both_passes(kernel: Kernel) -> list[Array]:
-        attend = functools.partial(pack_attention, visible_until=masks, kernel=kernel)
-        result, pull_back = jax.vjp(attend, queries, memory)
-        return [x.astype(jnp.float32) for x in jax.tree.leaves((result, pull_back(cotangent)))]
+        results = []
+        for window in windows:
+            settings = {"visible_until": masks, "window": window, "kernel": kernel}
+            result, pull_back = jax.vjp(
+                functools.partial(pack_attention, **settings), queries, memory
+            )
+            results += jax.tree.leaves((result, pull_back(cotangent)))
+        return [x.astype(jnp.float32) for x in results]
 
     pairs = zip(both_passes(model.kernel), both_passes(Kernel("xla", 96)), strict=True)
     return jnp.stack([jnp.abs(a - b).max() / jnp.abs(b).max() for a, b in pairs])

@@ -60,3 +60,17 @@ def _swiglu_backward(inputs: tuple[Array, Array], cotangent: Array) -> tuple[Arr
 
 
 swiglu.defvjp(lambda *inputs: (swiglu(*inputs), inputs), _swiglu_backward)
+
+
+def _geglu(gate: Array, up: Array) -> Array:
+    """`gelu(gate) * up`, with the tanh approximation. Like `swiglu`, it keeps only its inputs."""
+    return jax.nn.gelu(gate, approximate=True) * up
+
+
+def _geglu_backward(inputs: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    gate, up = inputs
+    return jax.vjp(_geglu, gate + 0 * cotangent, up)[1](cotangent)
+
+
+geglu = jax.custom_vjp(_geglu)
+geglu.defvjp(lambda *inputs: (_geglu(*inputs), inputs), _geglu_backward)

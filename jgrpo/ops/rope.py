@@ -1,4 +1,7 @@
-"""Rotary position embeddings (RoPE), which rotate each pair `(x[i], x[i + D/2])` of a head."""
+"""Rotary position embeddings (RoPE), which rotate each pair `(x[i], x[i + D/2])` of a head.
+
+`D` is twice the number of frequencies. If a head is larger, the rest of it is left as it is.
+"""
 
 from typing import NamedTuple
 
@@ -13,9 +16,11 @@ class Rotation(NamedTuple):
     sin: Float[Array, "B T D"]  # Negated in the first half.
 
 
-def rotation_at(positions: Int[Array, "B T"], *, frequencies: tuple[float, ...]) -> Rotation:
+def rotation_at(
+    positions: Int[Array, "B T"], *, frequencies: tuple[float, ...], scale: float = 1.0
+) -> Rotation:
     angles = positions[..., None] * jnp.asarray(frequencies, jnp.float32)
-    eye = jnp.eye(len(frequencies))
+    eye = scale * jnp.eye(len(frequencies))
     # The two halves are joined by a matrix product. With a concatenation, XLA's CPU back end would
     # fuse the sines into every layer and recompute them for every head.
     return Rotation(
@@ -24,6 +29,8 @@ def rotation_at(positions: Int[Array, "B T"], *, frequencies: tuple[float, ...])
     )
 
 
-def rotate(x: Float[Array, "B T H D"], rotation: Rotation) -> Float[Array, "B T H D"]:
+def rotate(x: Float[Array, "B T H size"], rotation: Rotation) -> Float[Array, "B T H size"]:
+    if (rotated := rotation.cos.shape[-1]) < x.shape[-1]:
+        return jnp.concatenate([rotate(x[..., :rotated], rotation), x[..., rotated:]], axis=-1)
     swapped = jnp.flip(x.reshape(*x.shape[:-1], 2, -1), axis=-2).reshape(x.shape)
     return x * rotation.cos[:, :, None] + swapped * rotation.sin[:, :, None]

@@ -26,8 +26,9 @@ from jgrpo.engines.vllm.fleet import Fleet
 from jgrpo.engines.vllm.requirements import Requirements
 from jgrpo.engines.vllm.server import Server
 from jgrpo.engines.vllm.sync_folder import SyncFolder
-from jgrpo.models.architecture import read_architecture
+from jgrpo.models.architecture import Architecture, read_architecture
 from jgrpo.models.hf.hub import model_folder
+from jgrpo.models.hf.names import file_naming
 from jgrpo.models.hf.tokenizer import Tokenizer
 from jgrpo.models.hf.weights import float32_shapes
 from jgrpo.system import InputError, RunError
@@ -103,10 +104,13 @@ def connect(
             generator.is_closed = True
 
 
-def _by_name(params: Mapping[str, Any]) -> dict[str, Any]:
-    """Flattens `params` to Hugging Face's names, adding the "model." that jgrpo's trees omit."""
-    named = {name.removeprefix("model."): x for name, x in flatten(params).items()}
-    return {"model." * (not name.startswith("lm_head")) + name: x for name, x in named.items()}
+def _by_name(params: Mapping[str, Any], architecture: Architecture) -> dict[str, Any]:
+    """The text model's tensors under their published names. `params` may lack their prefix."""
+    flat = flatten(params)
+    given, published = (file_naming(architecture.has_vision_tower, names) for names in (flat, ()))
+    if given.of(("embed_tokens", "weight")) in flat:
+        flat = {name: x for name, x in flat.items() if given.is_text(name)}
+    return {published.of(given.path_of(name)): x for name, x in flat.items()}
 
 
 @dataclasses.dataclass(eq=False)
@@ -139,15 +143,16 @@ class _Generator:
         shapes: Any = (*per_token, jax.ShapeDtypeStruct(shape[:2], bool))
         if not isinstance(params, Mapping | None):
             raise InputError(f"params must be a dict or None, not a {type(params).__name__}")
-        tensors = {} if params is None else self._checked(_by_name(params))
+        tensors = {} if params is None else self._checked(params)
         inputs = jax.lax.stop_gradient(
             (tensors, jax.random.bits(key, (2,), "uint32"), prompts, lengths)
         )
         return Generation(*io_callback(self._sample, shapes, *inputs, ordered=True))
 
-    def _checked(self, tensors: dict[str, Any]) -> dict[str, Any]:
+    def _checked(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """Checks names and shapes first: a failed load kills vLLM, and a partial one is silent."""
-        wanted = _by_name(float32_shapes(self.required.architecture))
+        arch = self.required.architecture
+        tensors, wanted = _by_name(params, arch), _by_name(float32_shapes(arch), arch)
         for name in sorted(wanted.keys() | tensors.keys()):
             got, want = (t[name].shape if name in t else "absent" for t in (tensors, wanted))
             if got != want:

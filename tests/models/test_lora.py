@@ -12,10 +12,10 @@ import transformers
 from jgrpo import export
 from jgrpo.config.flags import parse_flags
 from jgrpo.config.sections.model import LoraConfig
+from jgrpo.models.hf.export import export_model
 from jgrpo.models.hf.hub import model_folder
 from jgrpo.models.hf.peft import export_adapter, load_adapter, lora_of
 from jgrpo.models.hf.tokenizer import Tokenizer
-from jgrpo.models.hf.weights import export_model
 from jgrpo.models.lora import adapter_shapes, init_adapter, overlay
 from jgrpo.system import InputError
 from jgrpo.training.setup.grpo import make_setup
@@ -50,7 +50,7 @@ def logits(base, adapter=None, tokens=TOKENS):
     model, params = tiny.load(base)
     if adapter:
         lora = lora_of(LoraConfig(adapter=str(adapter)), model)
-        params = overlay(params, load_adapter(adapter, adapter_shapes(model, lora)))
+        params = overlay(params, load_adapter(adapter, adapter_shapes(model, lora), model))
         model = model.clone(lora_scale=lora.scale)
     return jax.jit(tiny.logits, static_argnums=0)(model, params, tokens)
 
@@ -204,7 +204,7 @@ def test_adapters_of_peft_load_and_go_back(base, tmp_path, options):
     peft.get_peft_model(theirs, settings).save_pretrained(tmp_path / "in")
     assert_peft_agrees(base, tmp_path / "in")
     lora = lora_of(LoraConfig(adapter=f"{tmp_path}/in"), model := tiny.load(base)[0])
-    adapter = load_adapter(tmp_path / "in", adapter_shapes(model, lora))
+    adapter = load_adapter(tmp_path / "in", adapter_shapes(model, lora), model)
     export_adapter(adapter, lora, str(base), tmp_path / "out", "float32", tokenizer=Tokenizer(base))
     assert_peft_agrees(base, tmp_path / "out")
     np.testing.assert_array_equal(logits(base, tmp_path / "out"), logits(base, tmp_path / "in"))

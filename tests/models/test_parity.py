@@ -8,8 +8,8 @@ import pytest
 import transformers
 
 from jgrpo.data import load_problems
+from jgrpo.models.hf.export import export_model
 from jgrpo.models.hf.hub import model_folder
-from jgrpo.models.hf.weights import export_model
 from tests import tiny
 
 pytestmark = pytest.mark.parity

@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 
 from jgrpo.config.sections.model import HostsConfig
-from jgrpo.models.hf.weights import export_model
+from jgrpo.models.hf.export import export_model
 from jgrpo.system import InputError, cluster, hosts
 from tests import runs, tiny
 from tests.engines.vllm.mock import Mock

@@ -8,7 +8,7 @@ import transformers
 
 from jgrpo.models.architecture import read_architecture
 from jgrpo.models.decoder import init_params
-from jgrpo.models.hf.weights import export_model
+from jgrpo.models.hf.export import export_model
 from tests import runs, tiny
 
 CALL = '<tool_call>{"name": "c", "arguments": {"text": "12"}}</tool_call>'

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from jgrpo.config.flags import parse_flags
-from jgrpo.models.hf.weights import export_model
+from jgrpo.models.hf.export import export_model
 from jgrpo.training.setup.grpo import make_setup
 from jgrpo.training.weights.pretrained import Pretrained
 from tests import tiny

@@ -46,7 +46,10 @@ class BranchConfig:
     data: bool = key(False, "Take its place in the data too, and go on counting its steps.")
 
 
-LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+LORA_TARGETS = (
+    *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
+    *("qkv_proj", "gate_up_proj"),  # Phi-3's fused matrices.
+)
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,9 @@ class LoraConfig:
         None, "An adapter's output is scaled by alpha / rank. If unset, twice the rank.", above=0
     )
     targets: tuple = key(
-        (), f"Matrices to adapt. Repeat for several. If unset, all of {', '.join(LORA_TARGETS)}."
+        (),
+        f"Matrices to adapt, of {', '.join(LORA_TARGETS)}. Repeat for several. If unset, all "
+        "that the model has.",
     )
     adapter: str = key(
         "", "A PEFT adapter's folder or hub id to continue from. It sets rank, alpha and targets."

@@ -15,7 +15,8 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from jgrpo.batching.packing import Arrays
 from jgrpo.engines.native.cache import AXES, Cache, table_width
 from jgrpo.engines.sampling import Sampling
-from jgrpo.models.decoder import Decoder, Hidden, Params, apply, output_head
+from jgrpo.models.blocks import Hidden
+from jgrpo.models.decoder import Decoder, Params, apply, output_head
 from jgrpo.ops.attention import KeyValues, Lookup, Pool, copy_pages, paged_attention, write_tokens
 from jgrpo.ops.matmul import linear
 from jgrpo.ops.sampling import Distributions, sample, sample_each

@@ -24,7 +24,7 @@ from jgrpo.engines.vllm.requirements import Requirements
 from jgrpo.engines.vllm.server import Server
 from jgrpo.engines.vllm.sync_folder import SyncFolder
 from jgrpo.models.decoder import Params
-from jgrpo.models.hf.weights import tensor_name
+from jgrpo.models.hf.names import file_naming
 from jgrpo.models.lora import merged
 from jgrpo.system import RunError, hosts, os_errors_as
 
@@ -114,12 +114,12 @@ class VllmEngine:
             hosts.from_leader(lambda: self.fleet.sync_folder.add(version, tensors, dtype))
             tensors.clear()
 
-        size = 0
+        size, naming = 0, file_naming(self.required.architecture.has_vision_tower)
         for path, x in merged(params, self.lora_scale):
             if size >= _FILE_BYTES:
                 flush()
                 size = 0
-            tensors[tensor_name(path)] = hosts.to_leader(x.astype(dtype))
+            tensors[naming.of(path)] = hosts.to_leader(x.astype(dtype))
             size += x.size * dtype.itemsize
         flush()
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors
 
-from jgrpo.models.hf.weights import save_tensors
+from jgrpo.models.hf.export import save_tensors
 from jgrpo.system import InputError, RunError, os_errors_as
 
 _PREFIX = "jgrpo-"

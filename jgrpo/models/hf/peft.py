@@ -8,18 +8,14 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jgrpo.config.sections.model import LoraConfig
+from jgrpo.models.architecture import has_vision_tower
 from jgrpo.models.decoder import Decoder, Params
+from jgrpo.models.hf.export import save_tensors, whole_folder
 from jgrpo.models.hf.hub import ADAPTER_CONFIG, ADAPTER_TENSORS, adapter_folder
+from jgrpo.models.hf.names import TEXT_ONLY, Naming, module_naming
 from jgrpo.models.hf.text_files import differences_from_source, write_json, write_text_files
 from jgrpo.models.hf.tokenizer import Tokenizer
-from jgrpo.models.hf.weights import (
-    check_tensor,
-    open_file,
-    param_shapes,
-    read_tensor,
-    save_tensors,
-    whole_folder,
-)
+from jgrpo.models.hf.weights import check_tensor, open_file, param_shapes, read_tensor
 from jgrpo.models.lora import Lora, adapter_shapes, projections
 from jgrpo.system import InputError, log
 from jgrpo.system.userfiles import read_json
@@ -42,14 +38,21 @@ _ALLOWED: dict[str, list] = {
 }
 
 
-def _tensor_name(path: tuple[str, ...]) -> str:
-    return f"{_PREFIX}model.{'.'.join(path)}.weight"
+def _tensor_name(naming: Naming, path: tuple[str, ...]) -> str:
+    return f"{_PREFIX}{naming.of(path)}.weight"
+
+
+def _kind(module: str) -> str:
+    return module.rpartition(".")[2]
 
 
 def lora_of(config: LoraConfig, model: Decoder) -> Lora | None:
     """Resolves the `lora` config; None without LoRA. With `lora.adapter`, other keys must match."""
     names = sorted(name for name, *_ in projections(param_shapes(model)))
-    chosen = [name for name in names if name.endswith(config.targets or "")]
+    kinds = sorted(set(map(_kind, names)))
+    if absent := [target for target in config.targets if target not in kinds]:
+        raise InputError(f"lora.targets: this model has no {absent[0]}, but {', '.join(kinds)}")
+    chosen = [name for name in names if _kind(name) in (config.targets or kinds)]
     if not config.adapter:
         alpha = config.alpha or 2.0 * config.rank
         lora = Lora(rank=config.rank, alpha=alpha, modules=chosen, base_dtype=config.base_dtype)
@@ -77,7 +80,7 @@ def warn_of_another_base(adapter: str, name: str) -> None:
 
 
 def targets_of(lora: Lora) -> list[str]:
-    return sorted({name.rpartition(".")[2] for name in lora.modules})
+    return sorted(set(map(_kind, lora.modules)))
 
 
 def _read_settings(folder: Path, model: Decoder, base_dtype: str) -> Lora:
@@ -103,11 +106,11 @@ def _read_settings(folder: Path, model: Decoder, base_dtype: str) -> Lora:
         )
 
     file = open_file(folder / ADAPTER_TENSORS)
-    present = set(file.keys())
+    present, naming = set(file.keys()), module_naming(model.architecture.has_vision_tower)
     modules = sorted(
         name
         for name, at, _ in projections(param_shapes(model))
-        if {_tensor_name((*at, "lora_A")), _tensor_name((*at, "lora_B"))} <= present
+        if {_tensor_name(naming, (*at, half)) for half in ("lora_A", "lora_B")} <= present
     )
     lora = Lora(
         rank=rank,
@@ -116,7 +119,8 @@ def _read_settings(folder: Path, model: Decoder, base_dtype: str) -> Lora:
         base_dtype=base_dtype,
         is_stabilised=stabilised,
     )
-    wanted = {_tensor_name(at): x for at, x in flatten_dict(adapter_shapes(model, lora)).items()}
+    shapes = flatten_dict(adapter_shapes(model, lora))
+    wanted = {_tensor_name(naming, at): x for at, x in shapes.items()}
     if (extra := sorted(present - wanted.keys())) or not modules:
         cause = f"{extra[0]} is not half of a pair for a projection" if extra else "it is empty"
         raise InputError(f"{folder / ADAPTER_TENSORS} does not suit this model: {cause}")
@@ -125,10 +129,12 @@ def _read_settings(folder: Path, model: Decoder, base_dtype: str) -> Lora:
     return lora
 
 
-def load_adapter(folder: Path, shapes: Params) -> Params:
+def load_adapter(folder: Path, shapes: Params, model: Decoder) -> Params:
     """Loads the tensors of an adapter that `lora_of` has checked."""
     file, flat = open_file(folder / ADAPTER_TENSORS), flatten_dict(shapes)
-    return unflatten_dict({at: read_tensor(file, _tensor_name(at), x) for at, x in flat.items()})
+    naming = module_naming(model.architecture.has_vision_tower)
+    arrays = {at: read_tensor(file, _tensor_name(naming, at), x) for at, x in flat.items()}
+    return unflatten_dict(arrays)
 
 
 def export_adapter(
@@ -137,6 +143,9 @@ def export_adapter(
     """Writes a folder for `PeftModel.from_pretrained`. `base` is the frozen model's name."""
     layers = {name.split(".")[1] for name in lora.modules}
     is_regular = len(layers) * len(targets_of(lora)) == len(lora.modules)
+    naming, modules = module_naming(has_vision_tower(tokenizer.folder)), list(lora.modules)
+    if naming != TEXT_ONLY:  # A short name would also match the vision tower's modules.
+        is_regular, modules = False, [naming.of((name,)) for name in modules]
     fields = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -145,12 +154,12 @@ def export_adapter(
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
         "use_rslora": lora.is_stabilised,
-        "target_modules": targets_of(lora) if is_regular else list(lora.modules),
+        "target_modules": targets_of(lora) if is_regular else modules,
         "layers_to_transform": sorted(map(int, layers)) if is_regular else None,
     }
     with whole_folder(target) as folder:
         write_json(folder / ADAPTER_CONFIG, fields)
-        tensors = {_tensor_name(at): x for at, x in flatten_dict(adapter).items()}
+        tensors = {_tensor_name(naming, at): x for at, x in flatten_dict(adapter).items()}
         save_tensors(tensors, folder / ADAPTER_TENSORS, np.dtype(dtype))
         write_text_files(tokenizer, folder)
     if names := differences_from_source(tokenizer):

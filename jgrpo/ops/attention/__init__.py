@@ -7,7 +7,7 @@ inputs to the keys' dtype. `memory` is the keys and values, and `mixed` is atten
 from jgrpo.ops.attention.pack import Kernel, pack_attention
 from jgrpo.ops.attention.paged import paged_attention
 from jgrpo.ops.attention.pages import Lookup, Paging, Pool, copy_pages, pool_shapes, write_tokens
-from jgrpo.ops.attention.tiles import KeyValues
+from jgrpo.ops.attention.tiles import KeyValues, Window
 
 __all__ = [
     "Kernel",
@@ -15,6 +15,7 @@ __all__ = [
     "Lookup",
     "Paging",
     "Pool",
+    "Window",
     "copy_pages",
     "pack_attention",
     "paged_attention",

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jgrpo.ops.attention import tiles
-from jgrpo.ops.attention.tiles import KeyValues
+from jgrpo.ops.attention.tiles import KeyValues, Mask
 from jgrpo.ops.masks import is_visible
 from jgrpo.ops.matmul import product
 
@@ -22,7 +22,7 @@ class Passes(NamedTuple):
         self,
         queries: Float[Array, "B K R T D"],
         memory: KeyValues,
-        visible_until: Int[Array, "B T"],
+        mask: Mask,
     ) -> tuple[Float[Array, "B K R T D"], Float[Array, "B K R T"]]:
         repeats = queries.shape[2]
         keys, values = (self._split(x[:, :, None]) for x in memory)
@@ -30,13 +30,13 @@ class Passes(NamedTuple):
         def attend(i: Array, q: Array, visits: tiles.Visits) -> tuple[Array, Array]:
             def step(n: Array, part: tiles.Partial) -> tiles.Partial:
                 j = visits.order[n]
-                visible = self._visible(visible_until, i, j, repeats)
+                visible = self._visible(mask, i, j, repeats)
                 return tiles.absorb(part, q, keys[j], values[j], visible)
 
             start = tiles.no_keys(q.shape)
             return tiles.normalise(jax.lax.fori_loop(0, visits.total, step, start))
 
-        needed = tiles.needed_tiles(visible_until, block=self.block).any(axis=0)
+        needed = tiles.needed_tiles(mask, block=self.block).any(axis=0)
         blocks = jnp.arange(len(keys)), self._split(queries), tiles.visits(needed)
         mixed, log_mass = jax.lax.map(lambda block: attend(*block), blocks)
         return self._join(mixed), self._join(log_mass)[..., 0]
@@ -45,7 +45,7 @@ class Passes(NamedTuple):
         self,
         queries: Float[Array, "B K R T D"],
         memory: KeyValues,
-        visible_until: Int[Array, "B T"],
+        mask: Mask,
         d_mixed: Float[Array, "B K R T D"],
         log_mass: Float[Array, "B K R T"],
         expected: Float[Array, "B K R T"],
@@ -63,7 +63,7 @@ class Passes(NamedTuple):
                 weights, d_scores = tiles.weights_and_gradient(
                     product("bkqd,bktd->bkqt", q, keys, dtype),
                     product("bkqd,bktd->bkqt", d_out, values, dtype),
-                    self._visible(visible_until, i, j, repeats),
+                    self._visible(mask, i, j, repeats),
                     *softmax,
                 )
                 d_block = d_queries[i] + product("bkqt,bktd->bkqd", d_scores, keys, dtype)
@@ -77,7 +77,7 @@ class Passes(NamedTuple):
             d_queries, *rest = jax.lax.fori_loop(0, visits.total, step, (d_queries, zeros, zeros))
             return d_queries, rest
 
-        needed = tiles.needed_tiles(visible_until, block=self.block).any(axis=0)
+        needed = tiles.needed_tiles(mask, block=self.block).any(axis=0)
         keys, values = (self._split(x[:, :, None]) for x in memory)
         blocks = jnp.arange(len(keys)), keys, values, tiles.visits(needed.T)
         d_queries, d_memory = jax.lax.scan(pull_back, jnp.zeros(by_query[0].shape), blocks)
@@ -93,9 +93,18 @@ class Passes(NamedTuple):
         return x.reshape(*x.shape[:3], -1, x.shape[-1])
 
     def _visible(
-        self, visible_until: Int[Array, "B T"], i: Array, j: Array, repeats: int
+        self, mask: Mask, i: Array, j: Array, repeats: int
     ) -> Bool[Array, "B 1 R*block block"]:
         index = jnp.arange(self.block)
         query, key = i * self.block + jnp.tile(index, repeats)[:, None], j * self.block + index
-        until = jax.lax.dynamic_slice_in_dim(visible_until, j * self.block, self.block, 1)
-        return is_visible(query, key, until[:, None, None])
+
+        def in_block(x: Int[Array, "B T"], number: Array) -> Int[Array, "B 1 1 block"]:
+            return jax.lax.dynamic_slice_in_dim(x, number * self.block, self.block, 1)[
+                :, None, None
+            ]
+
+        visible = is_visible(query, key, in_block(mask.visible_until, j))
+        if window := mask.window:
+            positions = jnp.tile(in_block(window.positions, i), repeats).swapaxes(2, 3)
+            visible &= positions < in_block(window.expiries, j)
+        return visible

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jgrpo.ops.attention.tiles import KeyValues
+from jgrpo.ops.attention.tiles import KeyValues, Mask
 from jgrpo.ops.masks import is_visible
 
 
 def attend(
     queries: Float[Array, "B K R T D"],
     memory: KeyValues,
-    visible_until: Int[Array, "B T"],
+    mask: Mask,
     *,
     block: int,
 ) -> Float[Array, "B K R T D"]:
@@ -29,7 +29,7 @@ def attend(
     blocks = queries.astype(dtype).reshape(rows, heads * group, -1, block, size)
 
     def attend_block(inputs: tuple[Array, Array]) -> Array:
-        return _attend_block(*inputs, wide, visible_until)
+        return _attend_block(*inputs, wide, mask)
 
     mixed = jax.lax.map(
         jax.checkpoint(attend_block, policy=_is_the_kernel, prevent_cse=False),
@@ -47,10 +47,13 @@ def _attend_block(
     queries: Float[Array, "B Q H D"],
     places: Int[Array, "Q"],
     memory: list[Float[Array, "B T K D"]],
-    visible_until: Int[Array, "B T"],
+    mask: Mask,
 ) -> Float[Array, "B Q H D"]:
+    visible_until, window = mask
     index = jnp.arange(visible_until.shape[1])
     is_needed = (index <= places[-1]) & (jnp.maximum(index, places[0]) < visible_until)
+    if window:
+        is_needed &= window.positions[:, places].min(axis=1, keepdims=True) < window.expiries
     count = is_needed.sum(axis=1)
     order = jnp.argsort(~is_needed, axis=1, stable=True)
 
@@ -61,6 +64,8 @@ def _attend_block(
     is_read = (index < count[:, None])[..., None, None]
     keys, values = (jnp.where(is_read, reordered(x), 0).astype(queries.dtype) for x in memory)
     visible = is_visible(places[:, None], order[:, None], reordered(visible_until)[:, None])
+    if window:
+        visible &= window.positions[:, places, None] < reordered(window.expiries)[:, None]
     # A softmax over no key could give NaNs, so such a query sees the first, and its result is 0.
     sees_any = visible.any(axis=2, keepdims=True)
     mixed = jax.nn.dot_product_attention(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jgrpo.ops.attention import blockwise, cudnn, fused
-from jgrpo.ops.attention.tiles import KeyValues
+from jgrpo.ops.attention.tiles import KeyValues, Mask, Window
 
 _BLOCKS = {"xla": 256, "tpu": 512, "cudnn": 1024}
 _VECTOR = 16  # A product is fastest if its width fills whole vector registers.
@@ -25,10 +25,14 @@ def pack_attention(
     queries: Float[Array, "B K R T D"],
     memory: KeyValues,
     visible_until: Int[Array, "B T"],
+    window: Window | None = None,
     *,
     kernel: Kernel = Kernel(),
 ) -> Float[Array, "B K R T D"]:
-    """Attends query `q` to the keys `k` with `k <= q < visible_until[k]`; zeros if it has none."""
+    """Attends query `q` to the keys `k` with `k <= q < visible_until[k]`; zeros if it has none.
+
+    With a `window`, the key must also lie within it.
+    """
     length, size = queries.shape[-2:]
     block = kernel.block or _BLOCKS[kernel.name]
     multiple = 8 if kernel.name == "cudnn" else 1
@@ -39,8 +43,11 @@ def pack_attention(
     def pad(x: Array) -> Array:
         return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -length % block), (0, -size % multiple)])
 
-    until = jnp.pad(visible_until, [(0, 0), (0, -length % block)])
-    inputs = pad(queries * size**-0.5), jax.tree.map(pad, memory), until
+    widths = (0, 0), (0, -length % block)
+    # Padding repeats the last position. A lower one would make its block read more tiles.
+    window = jax.tree.map(lambda x: jnp.pad(x, widths, mode="edge"), window)
+    mask = Mask(jnp.pad(visible_until, widths), window)
+    inputs = pad(queries * size**-0.5), jax.tree.map(pad, memory), mask
     if kernel.name == "cudnn":
         mixed = cudnn.attend(*inputs, block=block)
     else:
@@ -56,25 +63,23 @@ def _passes(kernel: Kernel) -> blockwise.Passes | fused.Passes:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(kernel: Kernel, queries: Array, memory: KeyValues, visible_until: Array) -> Array:
-    return _forward(kernel, queries, memory, visible_until)[0]
+def _attend(kernel: Kernel, queries: Array, memory: KeyValues, mask: Mask) -> Array:
+    return _forward(kernel, queries, memory, mask)[0]
 
 
-def _forward(
-    kernel: Kernel, queries: Array, memory: KeyValues, visible_until: Array
-) -> tuple[Array, tuple]:
-    inputs = queries.astype(memory.keys.dtype), memory, visible_until
+def _forward(kernel: Kernel, queries: Array, memory: KeyValues, mask: Mask) -> tuple[Array, tuple]:
+    inputs = queries.astype(memory.keys.dtype), memory, mask
     mixed, log_mass = _passes(kernel).forward(*inputs)
     return mixed, (inputs, mixed, log_mass)
 
 
 def _backward(kernel: Kernel, saved: tuple, d_mixed: Array) -> tuple[Array, KeyValues, None]:
-    (queries, memory, visible_until), mixed, log_mass = saved
+    (queries, memory, mask), mixed, log_mass = saved
     dtype = queries.dtype
     d_mixed = d_mixed.astype(dtype)
     expected = (mixed * d_mixed).sum(axis=-1)
     d_queries, *d_memory = _passes(kernel).backward(
-        queries, memory, visible_until, d_mixed, log_mass, expected
+        queries, memory, mask, d_mixed, log_mass, expected
     )
     return d_queries, KeyValues(*(x.astype(dtype) for x in d_memory)), None
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -15,6 +16,24 @@ class KeyValues(NamedTuple):
 
     keys: Float[Array, "B K T D"]
     values: Float[Array, "B K T D"]
+
+
+class Window(NamedTuple):
+    """A sliding window. It counts positions, which a pack's responses repeat, and not places."""
+
+    positions: Int[Array, "B T"]
+    expiries: Int[Array, "B T"]  # The first position from which the token is out of sight.
+
+    @classmethod
+    def of(cls, positions: Int[Array, "B T"], size: int) -> "Window":
+        return cls(positions, positions + size)
+
+
+class Mask(NamedTuple):
+    """Which keys a pack's queries see: those that `visible_until` allows, within the window."""
+
+    visible_until: Int[Array, "B T"]
+    window: Window | None
 
 
 class Partial(NamedTuple):
@@ -65,11 +84,15 @@ def weights_and_gradient(
     return weights, weights * (d_weights - expected)
 
 
-def needed_tiles(visible_until: Int[Array, "B T"], *, block: int) -> Bool[Array, "B N N"]:
+def needed_tiles(mask: Mask, *, block: int) -> Bool[Array, "B N N"]:
     """Entry `[b, i, j]` is true if a query of block `i` may attend to a key of block `j`."""
-    reach = visible_until.reshape(len(visible_until), -1, block).max(axis=-1)
+    until, window = jax.tree.map(lambda x: x.reshape(len(x), -1, block), mask)
+    reach = until.max(axis=-1)
     index = jnp.arange(reach.shape[1])
-    return (index <= index[:, None]) & (index[:, None] * block < reach[:, None])
+    needed = (index <= index[:, None]) & (index[:, None] * block < reach[:, None])
+    if window:
+        needed &= window.positions.min(axis=-1)[:, :, None] < window.expiries.max(axis=-1)[:, None]
+    return needed
 
 
 class Visits(NamedTuple):

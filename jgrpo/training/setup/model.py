@@ -14,7 +14,7 @@ from jgrpo.data.loading import Loader
 from jgrpo.data.rows.checks import Choice
 from jgrpo.data.rows.style import Style
 from jgrpo.learner.gradient import LOGIT_CHUNK
-from jgrpo.models.architecture import read_architecture, warn_of_overflow
+from jgrpo.models.architecture import log_caveats, read_architecture
 from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.devices import describe_devices, make_model
 from jgrpo.models.hf.hub import JETON_FIELD
@@ -75,8 +75,7 @@ def make_loader(config: Config, sft: SftConfig | None = None) -> Loader:
 def setup_model(config: Config, loader: Loader, devices: Sequence[jax.Device]) -> ModelSetup:
     architecture = read_architecture(loader.folder)
     model = make_model(grown(architecture, loader.tokenizer), config.model, config.mesh, devices)
-    if model.dtype == jnp.float16:
-        warn_of_overflow(loader.folder, "model.name")
+    log_caveats(loader.folder, "model.name", is_float16=model.dtype == jnp.float16)
     lora = lora_of(config.lora, model)
     if config.lora.adapter:
         warn_of_another_base(config.lora.adapter, config.model.name)

@@ -5,7 +5,7 @@ from pathlib import Path
 import jax.numpy as jnp
 
 from jgrpo.config.schema import Config
-from jgrpo.models.architecture import read_architecture, warn_of_overflow
+from jgrpo.models.architecture import log_caveats, read_architecture
 from jgrpo.models.decoder import Decoder
 from jgrpo.models.devices import Shape, misfit
 from jgrpo.models.hf.hub import JETON_FIELD, model_folder
@@ -42,8 +42,7 @@ def teacher_of(config: Config, student: ModelSetup, context: int) -> Decoder:
         raise InputError(f"the teacher does not fit the mesh: {cause}; set the keys of mesh")
     if tokenizer.chat_template not in (None, student.tokenizer.chat_template):
         log.warning("the teacher has another chat template, but reads the student's prompts")
-    if student.model.dtype == jnp.float16:
-        warn_of_overflow(folder, "teacher.name")
+    log_caveats(folder, "teacher.name", is_float16=student.model.dtype == jnp.float16)
     return student.model.clone(architecture=architecture, remat=False, lora_scale=0.0)
 
 

@@ -51,7 +51,8 @@ class Pretrained:
         config, shapes = self._config, self._setup.trained_shapes
         if config.lora.adapter:
             folder = hosts.together(lambda: adapter_folder(config.lora.adapter))
-            return _read(folder, ADAPTER_TENSORS, lambda: load_adapter(folder, shapes))
+            model = self._setup.model
+            return _read(folder, ADAPTER_TENSORS, lambda: load_adapter(folder, shapes, model))
         return init_adapter(shapes, config.seed) if self._setup.lora else self._load(shapes)
 
     def _load(self, shapes: Params) -> Params:

@@ -11,8 +11,9 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jgrpo.config.sections.outputs import ExportConfig
 from jgrpo.models.decoder import Params
+from jgrpo.models.hf.export import export_model
+from jgrpo.models.hf.hub import is_folder, model_folder
 from jgrpo.models.hf.peft import export_adapter
-from jgrpo.models.hf.weights import export_model
 from jgrpo.models.lora import merged, overlay
 from jgrpo.system import InputError, RunError, hosts
 from jgrpo.training.setup.model import ModelSetup
@@ -50,6 +51,9 @@ class Snapshot(NamedTuple):
         if setup.lora and is_adapter:
             export_adapter(params, setup.lora, self.name, target, dtype, tokenizer=setup.tokenizer)
             return
+        if setup.model.architecture.has_vision_tower and not is_folder(self.name):
+            # The tower is in no checkpoint, and after a resume this host may not have fetched it.
+            model_folder(self.name, revision=setup.folder.name, weights=True)
         fields = setup.export_fields
         export_model(params, setup.folder, target, dtype, tokenizer=setup.tokenizer, fields=fields)
 

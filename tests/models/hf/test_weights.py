@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from jgrpo.models.hf.weights import export_model
+from jgrpo.models.hf.export import export_model
 from jgrpo.system import InputError
 from tests import tiny
 

@@ -1,0 +1,164 @@
+"""The blocks that every family's decoder is built from. `Architecture` has their switches."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jgrpo.models.architecture import Architecture
+from jgrpo.models.layout import Layout
+from jgrpo.ops.attention import KeyValues
+from jgrpo.ops.masks import Selection
+from jgrpo.ops.matmul import linear
+from jgrpo.ops.remat import geglu, swiglu
+from jgrpo.ops.rope import Rotation, rotate
+
+Hidden: TypeAlias = Float[Array, "B T hidden"]
+# An attention function. It takes a layer's queries [B, K, R, T, D], its new keys and values, and
+# its context (a mask or a KV cache). It returns the output, and a value for the decoder to collect.
+Attend: TypeAlias = Callable[[Array, KeyValues, Any], tuple[Array, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The settings that a `Decoder` passes to its layers."""
+
+    architecture: Architecture
+    dtype: DTypeLike
+    attention_dtype: DTypeLike
+    layout: Layout
+    lora_scale: float
+    attend: Attend
+
+
+def scaled(x: Array, factor: float) -> Array:
+    return x if factor == 1 else x * factor
+
+
+class Linear(nn.Module):
+    """A linear layer, which also applies a LoRA adapter if the parameters hold one."""
+
+    settings: Settings
+    features: int
+    use_bias: bool
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "B T I"]) -> Float[Array, "B T O"]:
+        settings, shape = self.settings, (self.features, x.shape[-1])
+        y = linear(x, self.param("weight", nn.initializers.normal(0.02), shape), settings.dtype)
+        if self.has_variable("params", "lora_A"):
+            narrow = linear(x, self.get_variable("params", "lora_A"), settings.dtype)
+            narrow = settings.layout.place(narrow * settings.lora_scale, "rows")
+            y += linear(narrow, self.get_variable("params", "lora_B"), settings.dtype)
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, (self.features,))
+        return settings.layout.place_output(y, str(self.name))
+
+
+class RMSNorm(nn.Module):
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*batch D"]) -> Float[Array, "*batch D"]:
+        epsilon, offset = self.architecture.norm_epsilon, self.architecture.norm_offset
+        scale = jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
+        weight = self.param("weight", nn.initializers.constant(1 - offset), (x.shape[-1],))
+        return x * scale * (weight + offset if offset else weight)
+
+
+class Table(nn.Module):
+    """A vector for each token of the vocabulary: the embedding, or the output head."""
+
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(self) -> Float[Array, "V hidden"]:
+        shape = (self.architecture.vocab_size, self.architecture.hidden_size)
+        return self.param("weight", nn.initializers.normal(0.02), shape)
+
+
+class Attention(nn.Module):
+    settings: Settings
+
+    @nn.compact
+    def __call__(
+        self, x: Hidden, rotation: Rotation | None, context: Any, outputs: Selection | None
+    ) -> tuple[Hidden, Any]:
+        settings, arch, (rows, length, _) = self.settings, self.settings.architecture, x.shape
+
+        def by_head(y: Float[Array, "B T heads*D"]) -> Float[Array, "B T heads D"]:
+            return y.reshape(rows, length, -1, arch.head_size)
+
+        def prepared(y: Float[Array, "B T heads*D"], norm: str) -> Float[Array, "B T heads D"]:
+            if arch.qk_norm:
+                y = RMSNorm(arch, name=norm)(y if arch.qk_norm_spans_heads else by_head(y))
+            return rotate(by_head(y), rotation) if rotation else by_head(y)
+
+        queries, keys, values = self._project(x, outputs)
+        queries = scaled(prepared(queries, "q_norm"), arch.query_scale).swapaxes(1, 2)
+        queries = queries.reshape(rows, arch.key_heads, -1, length, arch.head_size)
+        memory = KeyValues(prepared(keys, "k_norm"), by_head(values))
+        memory = jax.tree.map(lambda y: y.swapaxes(1, 2).astype(settings.attention_dtype), memory)
+
+        mixed, kept = settings.attend(queries, memory, context)
+        mixed = mixed.transpose(0, 3, 1, 2, 4).reshape(rows, length, -1)
+        mixed = settings.layout.place(
+            outputs.pick(mixed) if outputs else mixed, "rows", None, "heads"
+        )
+        return Linear(settings, arch.hidden_size, arch.output_bias, name="o_proj")(mixed), kept
+
+    @nn.nowrap
+    def _project(self, x: Hidden, outputs: Selection | None) -> list[Float[Array, "B T _"]]:
+        """Returns the queries, keys and values. Only the `outputs` need a query."""
+        arch = self.settings.architecture
+        layer = functools.partial(Linear, self.settings, use_bias=arch.qkv_bias)
+        wide, narrow = arch.heads * arch.head_size, arch.key_heads * arch.head_size
+        if arch.is_fused:
+            whole = layer(wide + 2 * narrow, name="qkv_proj")(x)
+            parts = jnp.split(whole, [wide, wide + narrow], axis=-1)
+            return self.settings.layout.place(parts, "rows", None, "heads")
+        query = layer(wide, name="q_proj")
+        queries = outputs.spread(query(outputs.pick(x))) if outputs else query(x)
+        return [queries, layer(narrow, name="k_proj")(x), layer(narrow, name="v_proj")(x)]
+
+
+class MLP(nn.Module):
+    settings: Settings
+
+    @nn.compact
+    def __call__(self, x: Hidden) -> Hidden:
+        arch = self.settings.architecture
+        layer = functools.partial(Linear, self.settings, use_bias=arch.mlp_bias)
+        if arch.is_fused:
+            halves = jnp.split(layer(2 * arch.mlp_size, name="gate_up_proj")(x), 2, axis=-1)
+            gate, up = self.settings.layout.place(halves, "rows", None, "mlp")
+        else:
+            gate, up = (layer(arch.mlp_size, name=name)(x) for name in ("gate_proj", "up_proj"))
+        gated = {"silu": swiglu, "gelu": geglu}[arch.activation]
+        return layer(arch.hidden_size, name="down_proj")(gated(gate, up))
+
+
+class Block(nn.Module):
+    settings: Settings
+
+    @nn.compact
+    def __call__(
+        self, x: Hidden, rotation: Rotation | None, context: Any, outputs: Selection | None = None
+    ) -> tuple[Hidden, Any]:
+        """With `outputs`, the other tokens only give keys and values, and their results are 0."""
+        arch, layout = self.settings.architecture, self.settings.layout
+
+        def norm(x: Hidden, name: str | None) -> Hidden:
+            return layout.place(RMSNorm(arch, name=name)(x), "rows", None, "stream") if name else x
+
+        attention, mlp = Attention(self.settings, name="self_attn"), MLP(self.settings, name="mlp")
+        update, kept = attention(norm(x, arch.norms.before_attention), rotation, context, outputs)
+        x = (outputs.pick(x) if outputs else x) + norm(update, arch.norms.after_attention)
+        x += norm(mlp(norm(x, arch.norms.before_mlp)), arch.norms.after_mlp)
+        return outputs.spread(x) if outputs else x, kept
