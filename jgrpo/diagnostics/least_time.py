@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from jgrpo.batching.packing import Group, Sample
 from jgrpo.engines.native import cache
 from jgrpo.engines.sampling import Sampling
@@ -33,7 +35,10 @@ def sampling_seconds(
     """For sampling those responses: the longer of the arithmetic and of reading the memory."""
     new, responses = sampling.max_new_tokens, prompts * sampling.group_size
     steps = math.ceil(responses / sampling.slots) * new
-    attended = new * (prompts * length + responses * new / 2)
+    arch, generated, attended = model.architecture, np.arange(new) + 0.5, 0.0
+    for window, layers in arch.windows.items():
+        own, shared = np.minimum(generated, window), np.clip(window - generated, 0, length)
+        attended += layers / arch.layers * (prompts * shared + responses * own).sum()
     reading = decoding_bytes(model, steps, attended) / chip.bandwidth
     both_passes = update_seconds(
         chip, model, param_shapes(model), sampling, prompts=prompts, length=length
@@ -42,7 +47,7 @@ def sampling_seconds(
 
 
 def decoding_bytes(model: Decoder, steps: int, attended: float) -> float:
-    """What each device reads for `steps` steps that attend to `attended` cached tokens in all.
+    """What each device reads for `steps` steps that attend to `attended` cached tokens a layer.
 
     A step reads every matrix once, and of an embedding that is not the head only a few rows.
     """

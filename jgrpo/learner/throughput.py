@@ -39,6 +39,12 @@ def _peak(model: Decoder) -> tuple[float, str]:
     return measured_peak(dtype, 4096) * count, "measured"
 
 
+def _pairs(length: int, window: float) -> float:
+    """The pairs of a query and a key that it sees, in a sequence of `length` tokens."""
+    past = max(0, length - window)
+    return (length * (length + 1) - past * (past + 1)) / 2
+
+
 class FlopCounter:
     """Counts an update's useful FLOPs: no padding, repeated start, remat or reference pass."""
 
@@ -50,13 +56,16 @@ class FlopCounter:
         adapters = sum(x.size for x in jax.tree.leaves(trained)) * is_lora
         self._per_token = (4 if is_lora else 6) * layers + 6 * adapters
         self._per_target = (4 if is_lora else 6) * head
-        self._per_pair = 12 * arch.layers * arch.heads * arch.head_size
+        self._per_pair, self._windows = 12 * arch.heads * arch.head_size, arch.windows
 
     def flops(self, groups: Sequence[Group]) -> float:
         total = 0.0
         for path, added in tree_of(groups):
             inputs = len(path.tokens) - 1
-            pairs = added.tokens * (2 * inputs - added.tokens + 1) / 2
+            pairs = sum(
+                layers * (_pairs(inputs, window) - _pairs(inputs - added.tokens, window))
+                for window, layers in self._windows.items()
+            )
             total += self._per_token * added.tokens + self._per_pair * pairs
             total += self._per_target * added.distinct
         return total

@@ -1,6 +1,7 @@
 """Reading a model's architecture from its `config.json`."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any, Literal
 
@@ -57,6 +58,12 @@ class Architecture:
             return None
         own = self.windowed_rope if layer in self.windowed_layers else None
         return own or Rope(self.rope_frequencies, self.rope_scale)
+
+    @property
+    def windows(self) -> dict[float, int]:
+        """The number of layers that have each size of window. Full attention's is infinite."""
+        windowed = {self.window: len(self.windowed_layers)} if self.window else {}
+        return {math.inf: self.layers - len(self.windowed_layers), **windowed}
 
     def windowed_within(self, length: int) -> tuple[int, ...]:
         """The layers whose window hides a part of a sequence of this many tokens."""

@@ -185,7 +185,7 @@ def test_slots_are_refilled_and_each_prompt_is_prefilled_once(generate, monkeypa
 def with_pages(model, count):
     """Returns the change to `SAMPLING` that gives it a cache of this many pages."""
     whole = device_bytes(cache.shapes(model, SAMPLING))
-    return {"cache_bytes": whole // cache.page_count(model, SAMPLING) * count}
+    return {"cache_bytes": whole // cache.page_counts(model, SAMPLING).full * count}
 
 
 @pytest.fixture
@@ -234,13 +234,13 @@ def test_the_budget_is_the_free_memory_or_the_setting(tiny_model):
 def test_no_program_copies_the_cache(tiny_model, dtype):
     model, params = decoding.sampling_model(tiny_model[0].clone(dtype=dtype)), tiny_model[1]
     sampling = dataclasses.replace(SAMPLING, max_prompts=1024, max_prompt_tokens=4096, slots=32)
-    pools, pages = cache.shapes(model, sampling), np.zeros(32, np.int32)
+    pools, pages = cache.shapes(model, sampling), np.zeros((32, 2), np.int32)
     assert pools[0][0].dtype.itemsize == jnp.dtype(dtype).itemsize
     slots, rows = decoding.idle_slots(model, sampling, 32), decoding.idle_chunk(model, sampling)
     for program in (
         decoding.decode.lower(model, sampling, params, jax.random.key(0), pools, slots, 1),
         decoding.prefill.lower(model, sampling, params, pools, rows),
-        decoding.copy.lower(model, pools, pages, pages),
+        decoding.copy.lower(model, (), pools, pages, pages),
     ):
         sizes = program.compile().memory_analysis()
         assert sizes.alias_size_in_bytes == device_bytes(pools)

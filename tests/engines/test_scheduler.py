@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from jgrpo.engines.native.page_table import PageTable
+from jgrpo.engines.native.page_table import PageTable, WindowedPageTable
 from jgrpo.engines.native.scheduler import Draft, Scheduler
 from jgrpo.engines.protocol import Request, Response
 
@@ -27,9 +27,15 @@ def expected(request, index):
 class Toy:
     """Runs a scheduler as the engine does. A cached token is stored with all tokens before it."""
 
-    def __init__(self, pages, size=4, replicas=1, slots=8, burst=3, chunk=4):
+    def __init__(self, pages, size=4, replicas=1, slots=8, burst=3, chunk=4, window=0, twins=0):
         self.pages, self.size, self.slots, self.burst = pages, size, slots, burst
-        tables = [PageTable(pages, size) for _ in range(replicas)]
+        self.window, self.twins, reach = window, twins, math.ceil((window - 1) / size)
+        tables = [
+            WindowedPageTable(pages, size, twins=twins, reach=reach)
+            if window
+            else PageTable(pages, size)
+            for _ in range(replicas)
+        ]
         self.scheduler = Scheduler(tables, slots=slots, burst=burst, chunk=chunk)
         self.memory = [collections.defaultdict(dict) for _ in range(replicas)]
         self.finished, self.fills = {}, 0
@@ -38,12 +44,23 @@ class Toy:
         for index, response in enumerate(request.responses):
             self.scheduler.add(Draft(request, index, LIMIT, list(response.tokens), []))
 
-    def write(self, memory, pages, position, token):
+    def places(self, replica, page):
+        """Where a page is in the memory: in a full layer's pool, and in any windowed layer's."""
+        return [page, ("twin", replica.table.twins[page])] if self.window else [page]
+
+    def write(self, replica, memory, pages, position, token):
         """Caches a token, and returns the sequence that the pages hold up to it."""
-        cells = [memory[pages[i // self.size]][i % self.size] for i in range(position)]
-        context = (*(cell[-1] for cell in cells), token)
-        assert cells == [context[: i + 1] for i in range(position)]
-        memory[pages[position // self.size]][position % self.size] = context
+
+        def cells(i):
+            places = self.places(replica, pages[i // self.size])
+            return [
+                memory[place][i % self.size] for place in places[: 1 + (i > position - self.window)]
+            ]
+
+        context = (*(cells(i)[0][-1] for i in range(position)), token)
+        assert all(set(cells(i)) == {context[: i + 1]} for i in range(position))
+        for place in self.places(replica, pages[position // self.size]):
+            memory[place][position % self.size] = context
         return context
 
     def advance(self, steps):
@@ -53,14 +70,17 @@ class Toy:
             self.scheduler.replicas, self.memory, work, strict=True
         ):
             written = [fill.pages[-1] for fill in fills] + [target for _, target in copies]
+            written = [place for page in written for place in self.places(replica, page)]
             assert len(set(written)) == len(written)
             self.fills += len(fills)
+            for place in written:  # One call writes many pages before it reads any.
+                memory[place].clear()
             for tokens, pages, _ in fills:
-                memory[pages[-1]].clear()
                 for position, token in enumerate(tokens, (len(pages) - 1) * self.size):
-                    self.write(memory, pages, position, token)
-            for source, target in copies:
-                memory[target] = dict(memory[source])
+                    self.write(replica, memory, pages, position, token)
+            for pair in copies:
+                for source, target in zip(*(self.places(replica, p) for p in pair), strict=True):
+                    memory[target] = dict(memory[source])
             self.check_pages(replica)
             for _ in range(steps):
                 for draft in list(replica.running):
@@ -68,20 +88,21 @@ class Toy:
 
     def decode(self, replica, memory, draft):
         inputs = [*draft.request.prompt, *draft.tokens]
-        context = self.write(memory, draft.pages, len(inputs) - 1, inputs[-1])
+        context = self.write(replica, memory, draft.chain.pages, len(inputs) - 1, inputs[-1])
         draft.tokens.append(next_token(draft.rank, context))
         if draft.tokens[-1] == EOS or len(draft.tokens) == LIMIT:
             self.finished[draft.rank] = draft.tokens
             replica.stop(draft)
 
     def check_pages(self, replica):
-        lists = [draft.pages for draft in replica.running] + list(replica.prompts.values())
-        holders = collections.Counter(page for pages in lists for page in pages)
-        assert len(holders) + replica.table.free == self.pages
+        chains = [draft.chain for draft in replica.running] + list(replica.prompts.values())
+        holders = collections.Counter(page for chain in chains for page in chain.pages)
+        seen = {page for chain in chains for page in chain.pages[chain.passed :]}
+        twins = [self.twins - len(seen)] if self.window else []
+        assert replica.table.free == min([self.pages - len(holders), *twins])
         assert len(replica.running) <= self.slots
         for draft in replica.running:
-            position = len(draft.request.prompt) + len(draft.tokens) - 1
-            assert {holders[page] for page in draft.pages[position // self.size :]} == {1}
+            assert {holders[p] for p in draft.chain.pages[draft.position // self.size :]} == {1}
 
     def drain(self):
         while self.scheduler.running or self.scheduler.waiting:
@@ -101,8 +122,9 @@ def random_requests(rng):
     return rng.sample(requests, len(requests))
 
 
+@pytest.mark.parametrize("is_windowed", [False, True])
 @pytest.mark.parametrize("seed", range(8))
-def test_no_page_leaks_or_has_two_writers_and_no_token_depends_on_the_budget(seed):
+def test_no_page_leaks_or_has_two_writers_and_no_token_depends_on_the_budget(seed, is_windowed):
     rng, preemptions = random.Random(seed), collections.Counter()
     for _ in range(12):
         requests, size = random_requests(rng), rng.choice([1, 2, 4, 8])
@@ -110,14 +132,17 @@ def test_no_page_leaks_or_has_two_writers_and_no_token_depends_on_the_budget(see
         least = math.ceil((LONGEST_PROMPT + LIMIT - 1) / size) + 1
         answers = {(r.id, i): expected(r, i) for r in requests for i in range(len(r.responses))}
         for factor in (1, 2, 40):
-            toy = Toy(factor * least, *sizes)
+            twins = least if factor < 40 else factor * least
+            window = {"window": rng.randint(1, 12), "twins": twins} if is_windowed else {}
+            toy = Toy(factor * least, *sizes, **window)
             for request in requests:
                 toy.submit(request)
                 while rng.random() < 0.6 and (toy.scheduler.running or toy.scheduler.waiting):
                     toy.advance(rng.randint(1, toy.burst))
             toy.drain()
             assert toy.finished == answers
-            assert {replica.table.free for replica in toy.scheduler.replicas} == {toy.pages}
+            free = {replica.table.free for replica in toy.scheduler.replicas}
+            assert free == {toy.twins or toy.pages}
             preemptions[factor] += toy.scheduler.preemptions
     assert preemptions[1] > 0 == preemptions[40]
 
@@ -128,7 +153,12 @@ def test_a_group_shares_its_prompt_and_prompts_share_their_start():
         toy.submit(Request(number, [1] * 8 + end, [Response()] * 4))
     toy.advance(0)
     assert toy.fills == 2 + 2 * 2
-    assert [len({d.pages[i] for d in toy.scheduler.running}) for i in range(4)] == [1, 1, 2, 8]
+    assert [len({d.chain.pages[i] for d in toy.scheduler.running}) for i in range(4)] == [
+        1,
+        1,
+        2,
+        8,
+    ]
 
 
 def test_the_youngest_response_gives_way_and_is_the_only_one_to_outlast_a_pause():
@@ -143,7 +173,7 @@ def test_the_youngest_response_gives_way_and_is_the_only_one_to_outlast_a_pause(
     scheduler.add(Draft(Request(6, [1], [Response()]), 0, LIMIT, [], []))
     scheduler.keep_only_begun()
     assert [draft.request.id for draft in scheduler.running] == [0, 1, 2, 3]
-    assert [(d.request.id, len(d.tokens), d.pages) for d in scheduler.waiting] == [
+    assert [(d.request.id, len(d.tokens), d.chain.pages) for d in scheduler.waiting] == [
         (4, 8, []),
         (5, 8, []),
     ]
@@ -166,3 +196,27 @@ def test_waiting_prompts_fill_the_rest_of_a_prefill_call():
     assert toy.fills == 6
     toy.drain()
     assert toy.fills == 12
+
+
+def test_a_window_lets_long_responses_run_in_few_twins():
+    scheduler = Toy(1000, size=2, burst=1, window=4, twins=8 * 5).scheduler
+    for number in range(8):
+        scheduler.add(Draft(Request(number, [number], [Response()]), 0, 200, [], []))
+    for _ in range(199):
+        scheduler.schedule()
+        for draft in scheduler.running:
+            draft.tokens.append(1)
+    assert [len(draft.chain) for draft in scheduler.running] == [100] * 8
+    assert not scheduler.preemptions
+
+
+@pytest.mark.parametrize(("twins", "fills"), [(100, 3), (16, 8 + 3)])
+def test_a_later_prompt_shares_a_start_that_the_window_has_passed_until_it_is_reused(twins, fills):
+    toy = Toy(100, size=2, burst=1, window=3, twins=twins)
+    scheduler, start = toy.scheduler, list(range(16))
+    scheduler.add(first := Draft(Request(0, start + [20] * 7, [Response()]), 0, LIMIT, [], []))
+    for _ in range(LIMIT - 1):
+        scheduler.schedule()
+        first.tokens.append(1)
+    scheduler.add(Draft(Request(1, start + [21] * 7, [Response()]), 0, LIMIT, [], []))
+    assert len(scheduler.schedule()[0].fills) == fills

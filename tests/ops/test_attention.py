@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgrpo.ops.attention import Kernel, KeyValues, pack_attention
+from jgrpo.ops.attention import Kernel, KeyValues, Window, pack_attention
 from jgrpo.ops.masks import attention_mask
 from jgrpo.ops.rope import rotate, rotation_at
 from tests import emulation
@@ -40,18 +40,20 @@ KERNELS = {
 }
 
 
-def dense(queries, memory, visible_until):
+def dense(queries, memory, visible_until, window):
     visible = attention_mask(visible_until)[:, None, None]
+    if window:
+        visible &= (window.positions[:, :, None] < window.expiries[:, None])[:, None, None]
     scores = jnp.einsum("bkrqd,bktd->bkrqt", queries, memory.keys) / queries.shape[-1] ** 0.5
     return jnp.einsum("bkrqt,bktd->bkrqd", jax.nn.softmax(scores, where=visible), memory.values)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def both_passes(kernel, dtype, queries, memory, visible_until, cotangent):
+def both_passes(kernel, dtype, queries, memory, visible_until, cotangent, window=None):
     def attend(queries, memory):
         memory = jax.tree.map(lambda x: x.astype(dtype), KeyValues(*memory))
         op = functools.partial(pack_attention, kernel=kernel) if kernel else dense
-        return op(queries, memory, visible_until)
+        return op(queries, memory, visible_until, window)
 
     result, pull_back = jax.vjp(attend, queries, memory)
     return result, *pull_back(cotangent)
@@ -103,6 +105,36 @@ def test_hidden_blocks_are_not_read(kernel):
     assert all(np.isfinite(x[..., 32:, :]).all() for x in (result, d_queries, d_memory))
 
 
+# A prompt of 20 tokens, with responses of 44, 9 and 17.
+POSITIONS = np.r_[:64, 20:29, 20:37][None].repeat(2, axis=0).astype(np.int32)
+GROUP = np.tile(np.repeat(np.int32([90, 64, 73, 90]), [20, 44, 9, 17]), (2, 1))
+
+
+@emulation.replacing_cudnn()
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_window_counts_positions_and_not_places(kernel):
+    queries, memory, cotangent = arrays(0, 90)
+    inputs = queries, memory, GROUP, cotangent, Window.of(POSITIONS, 7)
+    results = both_passes(KERNELS[kernel], "float32", *inputs)
+    for ours, theirs in zip(results, both_passes(None, "float32", *inputs), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5)
+    seen = [16, 17, 18, 19, 73, 74, 75]
+    expected = plain(queries[0, :, :, 75], *(x[0][:, seen] for x in memory))
+    np.testing.assert_allclose(results[0][0, :, :, 75], expected, atol=1e-5)
+
+
+@emulation.replacing_cudnn()
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_blocks_outside_the_window_are_not_read(kernel):
+    inputs = arrays(0, 90)
+    for x in inputs:
+        x[..., :8, :] = np.nan
+    given = inputs[0], inputs[1], GROUP, inputs[2], Window.of(POSITIONS, 5)
+    result, d_queries, d_memory = both_passes(KERNELS[kernel], "float32", *given)
+    assert np.isnan(result[..., :12, :]).all()
+    assert all(np.isfinite(x[..., 32:, :]).all() for x in (result, d_queries, d_memory))
+
+
 def test_cudnn_is_given_only_the_keys_that_a_block_sees():
     def recording(*inputs, **settings):
         jax.debug.callback(lambda n: lengths.extend(n.tolist()), settings["key_value_seq_lengths"])
@@ -117,16 +149,17 @@ def test_cudnn_is_given_only_the_keys_that_a_block_sees():
     assert (lengths[::2], lengths[1::2]) == ([16, 32, 5 + 16, 5 + 16], [16] * 4)
 
 
-def lowered(name, platform, dtype, length):
+def lowered(name, platform, dtype, length, window=0):
     queries, memory, cotangent = arrays(0, length)
     with emulation.lowering():
         inputs = queries, memory, masks(0, length), cotangent
+        inputs += (Window.of(masks(1, length), window) if window else None,)
         return export_for(platform, both_passes, Kernel(name), dtype, *inputs)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_tpu_kernels_lower(dtype):
-    assert lowered("tpu", "tpu", dtype, 600).count("custom_call @tpu_custom_call") == 3
+@pytest.mark.parametrize(("dtype", "window"), [("float32", 0), ("bfloat16", 0), ("bfloat16", 99)])
+def test_the_tpu_kernels_lower(dtype, window):
+    assert lowered("tpu", "tpu", dtype, 600, window).count("custom_call @tpu_custom_call") == 3
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

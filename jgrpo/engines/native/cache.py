@@ -1,16 +1,18 @@
 """The sampler's KV cache on the devices: how many pages it has, and its arrays.
 
-Each replica has pages of its own, which only its slots use, so no page crosses devices.
+Each replica has pages of its own, which only its slots use, so no page crosses devices. Layers
+with a sliding window have pools with fewer pages than the others'.
 """
 
 import dataclasses
 import functools
 import math
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 from jax.experimental.buffer_callback import buffer_callback
 
+from jgrpo.engines.native.page_table import PageTable, WindowedPageTable
 from jgrpo.engines.sampling import Sampling
 from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.hf.weights import narrowed_bytes
@@ -25,6 +27,14 @@ AXES = "slots", None, "heads"
 _SHARE, _CPU_SHARE = 0.8, 0.5
 _LOGIT_COPIES = 4  # About as many float32 copies of the logits are alive while a token is drawn.
 _SHORT_RESPONSE = 256  # In tokens.
+_SPARE_TOKENS = 64  # Beyond its window, a slot has room for what the scheduler reserves ahead.
+
+
+class _Pages(NamedTuple):
+    """The pages in a layer's pool on each replica."""
+
+    full: int
+    windowed: int
 
 
 def _local_pool(model: Decoder, pages: int) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -34,9 +44,21 @@ def _local_pool(model: Decoder, pages: int) -> tuple[jax.ShapeDtypeStruct, ...]:
     return pool_shapes(model.paging, **sizes, dtype=model.dtype)
 
 
-def _page_bytes(model: Decoder) -> int:
-    """What a page of every layer takes on one device."""
-    return model.architecture.layers * sum(x.size * x.dtype.itemsize for x in _local_pool(model, 1))
+def _page_bytes(model: Decoder, layers: int | None = None) -> int:
+    """What a page takes on one device, in this many layers or else in all."""
+    in_one = sum(x.size * x.dtype.itemsize for x in _local_pool(model, 1))
+    return in_one * (model.architecture.layers if layers is None else layers)
+
+
+def windowed_layers(model: Decoder, sampling: Sampling) -> tuple[int, ...]:
+    """The layers whose window is shorter than the longest sequence."""
+    return model.architecture.windowed_within(sampling.max_prompt_tokens + sampling.max_new_tokens)
+
+
+def _reach(model: Decoder) -> int:
+    """How many pages before a token's own its window can touch."""
+    assert model.architecture.window
+    return math.ceil((model.architecture.window - 1) / model.paging.page)
 
 
 def table_width(model: Decoder, sampling: Sampling) -> int:
@@ -91,17 +113,42 @@ def with_budget(
     return dataclasses.replace(sampling, cache_bytes=int(budget))
 
 
-def page_count(model: Decoder, sampling: Sampling) -> int:
-    """The pages of each replica: those in the budget, or fewer if it could never fill them."""
-    page = model.paging.page
+def _most_pages(model: Decoder, sampling: Sampling) -> _Pages:
+    """The pages that the slots could fill."""
+    page, fewest = model.paging.page, _fewest_pages(model, sampling)
     slots = sampling.slots // model.layout.replicas
     prompts = min(sampling.max_prompts, 2 * slots)  # Some are prefilled before a slot is free.
-    pages = prompts * math.ceil(sampling.max_prompt_tokens / page)
-    pages += slots * math.ceil((page - 1 + sampling.max_new_tokens) / page)
-    pages = max(pages, _fewest_pages(model, sampling))
-    if sampling.cache_bytes is None:
-        return pages
-    return min(pages, sampling.cache_bytes // _page_bytes(model))
+    prompt = math.ceil(sampling.max_prompt_tokens / page)
+    response = math.ceil((page - 1 + sampling.max_new_tokens) / page)
+    full = max(prompts * prompt + slots * response, fewest)
+    if not windowed_layers(model, sampling):
+        return _Pages(full, 0)
+    window, spare = _reach(model) + 1, math.ceil(_SPARE_TOKENS / page)
+    windowed = prompts * min(prompt, window) + slots * min(response, window + spare)
+    return _Pages(full, min(full, windowed + fewest))  # A sequence is whole while it is prefilled.
+
+
+def page_counts(model: Decoder, sampling: Sampling) -> _Pages:
+    """The pages in the budget, or fewer if the slots could never fill them."""
+    most, budget = _most_pages(model, sampling), sampling.cache_bytes
+    if budget is None:
+        return most
+    in_windowed = _page_bytes(model, len(windowed_layers(model, sampling)))
+    in_full = _page_bytes(model) - in_windowed
+    # The budget is divided so that both pools fill up when sequences have half of their limit.
+    ratio = min(1, 2 * most.windowed / most.full)
+    share = int(budget * ratio / (in_full + ratio * in_windowed))
+    windowed = min(most.windowed, max(share, _fewest_pages(model, sampling)))
+    full = (budget - windowed * in_windowed) // in_full if in_full else most.full
+    return _Pages(min(most.full, full), windowed)
+
+
+def page_table(model: Decoder, sampling: Sampling) -> PageTable:
+    """An empty page table for one replica."""
+    (full, windowed), page = page_counts(model, sampling), model.paging.page
+    if not windowed:
+        return PageTable(full, page)
+    return WindowedPageTable(full, page, twins=windowed, reach=_reach(model))
 
 
 def serves_every_slot(model: Decoder, sampling: Sampling) -> bool:
@@ -113,19 +160,24 @@ def serves_every_slot(model: Decoder, sampling: Sampling) -> bool:
 
 
 def shapes(model: Decoder, sampling: Sampling) -> Cache:
-    layout = model.layout
-    pool: list[Any] = []
-    for local in _local_pool(model, page_count(model, sampling)):
+    layout, counts = model.layout, page_counts(model, sampling)
+
+    def whole(local: jax.ShapeDtypeStruct) -> Any:
         pages, page, heads, size = local.shape
         shape = pages * layout.replicas, page, heads * layout.mesh.shape["tensor"], size
-        pool.append(jax.ShapeDtypeStruct(shape, local.dtype, sharding=layout.sharding(*AXES)))
-    return [tuple(pool)] * model.architecture.layers
+        return jax.ShapeDtypeStruct(shape, local.dtype, sharding=layout.sharding(*AXES))
+
+    windowed, layers = windowed_layers(model, sampling), range(model.architecture.layers)
+    pages = (counts.windowed if layer in windowed else counts.full for layer in layers)
+    return [tuple(map(whole, _local_pool(model, count))) for count in pages]
 
 
 def describe(model: Decoder, sampling: Sampling) -> str:
-    pages = page_count(model, sampling)
-    tokens = pages * model.paging.page * model.layout.replicas
-    return f"{tokens:,} tokens in {pages * _page_bytes(model) / 2**30:.2f} GiB on each device"
+    full, windowed = (
+        n * model.paging.page * model.layout.replicas for n in page_counts(model, sampling)
+    )
+    tokens = f"{full:,} tokens" + f", {windowed:,} of them within a window," * bool(windowed)
+    return f"{tokens} in {device_bytes(shapes(model, sampling)) / 2**30:.2f} GiB on each device"
 
 
 def allocate(model: Decoder, sampling: Sampling) -> Cache:

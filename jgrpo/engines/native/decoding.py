@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jgrpo.batching.packing import Arrays
-from jgrpo.engines.native.cache import AXES, Cache, table_width
+from jgrpo.engines.native.cache import AXES, Cache, table_width, windowed_layers
 from jgrpo.engines.sampling import Sampling
 from jgrpo.models.blocks import Hidden
 from jgrpo.models.decoder import Decoder, Params, apply, output_head
@@ -35,6 +35,7 @@ class Rows(NamedTuple, Generic[Arrays]):
     start: Int[Arrays, "B"]  # The position of the first of the tokens.
     prompt_length: Int[Arrays, "B"]
     table: Int[Arrays, "B W"]
+    twins: Int[Arrays, "B W"] | None  # The same pages in the pools of any windowed layers.
 
 
 class Slots(NamedTuple, Generic[Arrays]):
@@ -73,30 +74,50 @@ def prefill_chunk(model: Decoder) -> int:
     return max(1, model.paging.prefill // model.layout.mesh.shape["fsdp"])
 
 
-def _idle_rows(count: int, tokens: int, width: int) -> Rows[np.ndarray]:
-    shapes = (count, tokens), count, count, (count, width)
-    return Rows(np.zeros(count, bool), *(np.zeros(shape, np.int32) for shape in shapes))
+def _idle_rows(model: Decoder, sampling: Sampling, count: int, tokens: int) -> Rows[np.ndarray]:
+    shapes = (count, tokens), count, count, (count, table_width(model, sampling))
+    inputs, start, prompt_length, table = (np.zeros(shape, np.int32) for shape in shapes)
+    twins = table.copy() if windowed_layers(model, sampling) else None
+    return Rows(np.zeros(count, bool), inputs, start, prompt_length, table, twins)
 
 
 def idle_chunk(model: Decoder, sampling: Sampling) -> Rows[np.ndarray]:
     """The input of a `prefill` that has nothing to do."""
     count = prefill_chunk(model) * model.layout.replicas
-    return _idle_rows(count, model.paging.page, table_width(model, sampling))
+    return _idle_rows(model, sampling, count, model.paging.page)
 
 
 def idle_slots(model: Decoder, sampling: Sampling, count: int) -> Slots[np.ndarray]:
     kinds = np.uint32, np.int32, np.int32, np.float32, np.float32, np.int32
-    rows = _idle_rows(count, 1, table_width(model, sampling))
-    return Slots(rows, *(np.zeros(count, kind) for kind in kinds))
+    return Slots(_idle_rows(model, sampling, count, 1), *(np.zeros(count, kind) for kind in kinds))
 
 
-def _lookup(rows: Rows, positions: Int[Array, "B Q"], sampling: Sampling, page: int) -> Lookup:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Access:
+    """Where a layer writes the rows' keys and values in its pool, and which ones it reads."""
+
+    page: Int[Array, "B"]
+    offset: Int[Array, "B"]
+    lookup: Lookup
+    is_causal: bool = dataclasses.field(metadata={"static": True})  # It sees all earlier tokens.
+
+
+def _access(
+    rows: Rows, positions: Int[Array, "B Q"], sampling: Sampling, page: int, window: int | None
+) -> _Access:
     since, until, prompt = jnp.zeros_like(positions), positions + 1, rows.prompt_length[:, None]
     if span := sampling.span:
         since = jnp.where(positions >= prompt, jnp.maximum(prompt - span.length, 0), 0)
         until = until if span.sees_response else jnp.minimum(until, prompt)
-    shared = jnp.maximum(rows.prompt_length - 1, 0) // page
-    return Lookup(rows.table, since, until * rows.active[:, None], shared)
+    table, shared = rows.table, jnp.maximum(rows.prompt_length - 1, 0) // page
+    if window and rows.twins is not None:
+        table, since = rows.twins, jnp.maximum(since, positions + 1 - window)
+        # Shared pages that the window has passed may be another prompt's by now.
+        shared = jnp.where(since[:, 0] < shared * page, shared, 0)
+    own = jnp.where(rows.active, table[jnp.arange(len(table)), rows.start // page], NO_PAGE)
+    lookup = Lookup(table, since, until * rows.active[:, None], shared)
+    return _Access(own, rows.start % page, lookup, is_causal=not (span or window))
 
 
 def _bundle(sampling: Sampling, rows: Rows) -> int:
@@ -110,30 +131,25 @@ def _feed(
     model: Decoder, sampling: Sampling, params: Params, cache: Cache, rows: Rows
 ) -> tuple[Hidden, Cache]:
     """Runs the decoder on the rows' tokens, and writes their keys and values to the cache."""
-    paging, page = model.paging, model.paging.page
-    if sampling.span:  # The fused kernels' masks are causal.
-        paging = paging._replace(kernel="xla")
     positions = rows.start[:, None] + jnp.arange(rows.tokens.shape[1])
-    pages = rows.table[jnp.arange(len(rows.table)), rows.start // page]
-    places = jnp.where(rows.active, pages, NO_PAGE), rows.start % page
     bundle = _bundle(sampling, rows)
 
-    def locally(
-        queries: Array, new: KeyValues, pool: Pool, places: tuple[Array, Array], lookup: Lookup
-    ) -> tuple[Array, Pool]:
+    def locally(queries: Array, new: KeyValues, pool: Pool, access: _Access) -> tuple[Array, Pool]:
+        # The fused kernels take only causal masks.
+        paging = model.paging if access.is_causal else model.paging._replace(kernel="xla")
         # Writing comes first, so a page may attend to another that the same call fills.
-        pool = write_tokens(pool, new, *places)
-        return paged_attention(queries, pool, lookup, paging=paging, bundle=bundle), pool
+        pool = write_tokens(pool, new, access.page, access.offset)
+        return paged_attention(queries, pool, access.lookup, paging=paging, bundle=bundle), pool
 
     def attend(queries: Array, new: KeyValues, context: tuple) -> tuple[Array, Pool]:
         heads, slots = ("slots", "heads"), ("slots",)
-        sharded = model.layout.on_each_device(
-            locally, (heads, heads, AXES, slots, slots), (heads, AXES)
-        )
+        sharded = model.layout.on_each_device(locally, (heads, heads, AXES, slots), (heads, AXES))
         return sharded(queries, new, *context)
 
-    lookup = _lookup(rows, positions, sampling, page)
-    contexts = [(pool, places, lookup) for pool in cache]
+    access = functools.partial(_access, rows, positions, sampling, model.paging.page)
+    full, within = access(None), access(model.architecture.window)
+    windowed = windowed_layers(model, sampling)
+    contexts = [(pool, within if i in windowed else full) for i, pool in enumerate(cache)]
     return apply(model, params, rows.tokens, positions, attend, contexts)
 
 
@@ -143,13 +159,22 @@ def prefill(model: Decoder, sampling: Sampling, params: Params, cache: Cache, ro
     return _feed(model, sampling, params, cache, rows)[1]
 
 
-@functools.partial(jax.jit, static_argnames="model", donate_argnames="cache")
-def copy(model: Decoder, cache: Cache, sources: Int[Array, "S"], targets: Int[Array, "S"]) -> Cache:
-    def locally(cache: Cache, sources: Array, targets: Array) -> tuple[Cache]:
-        return ([copy_pages(pool, sources, targets) for pool in cache],)
+@functools.partial(jax.jit, static_argnames=("model", "windowed"), donate_argnames="cache")
+def copy(
+    model: Decoder,
+    windowed: tuple[int, ...],
+    cache: Cache,
+    pages: Int[Array, "S 2"],
+    twins: Int[Array, "S 2"],
+) -> Cache:
+    """Copies each source page to its target, and in the `windowed` layers each of their `twins`."""
+
+    def locally(cache: Cache, pages: Array, twins: Array) -> tuple[Cache]:
+        pairs = (twins if i in windowed else pages for i in range(len(cache)))
+        return ([copy_pages(pool, *own.T) for pool, own in zip(cache, pairs, strict=True)],)
 
     sharded = model.layout.on_each_device(locally, (AXES, ("slots",), ("slots",)), (AXES,))
-    return sharded(cache, sources, targets)[0]
+    return sharded(cache, pages, twins)[0]
 
 
 def _token_keys(key: Array, slots: Slots) -> Array:

@@ -8,8 +8,7 @@ import numpy as np
 
 from jgrpo.engines.endings import find_stop, text_of
 from jgrpo.engines.native import cache, decoding, inputs
-from jgrpo.engines.native.page_table import PageTable
-from jgrpo.engines.native.scheduler import Draft, Scheduler, Work
+from jgrpo.engines.native.scheduler import Draft, Scheduler
 from jgrpo.engines.protocol import Options, Request, Response, Result
 from jgrpo.engines.sampling import Sampling
 from jgrpo.models.decoder import Decoder, Params
@@ -97,9 +96,8 @@ class _Batch:
         self._narrower = runtime.narrower_widths(
             sampling.slots, sampling.max_new_tokens, layout.mesh
         )
-        pages = cache.page_count(model, sampling)
         self.scheduler = Scheduler(
-            [PageTable(pages, model.paging.page) for _ in range(layout.replicas)],
+            [cache.page_table(model, sampling) for _ in range(layout.replicas)],
             slots=sampling.slots // layout.replicas,
             burst=decoding.BURST,
             chunk=decoding.prefill_chunk(model),
@@ -131,7 +129,7 @@ class _Batch:
 
     def precompile(self) -> None:
         """Compiles the programs that the first step may not need, so that no later step has to."""
-        self._copy([Work([], [])])
+        self._copy()
         for width in [self._sampling.slots, *self._narrower]:
             hosts.check()
             self._decode(decoding.idle_slots(self._model, self._sampling, width), min_active=1)
@@ -139,11 +137,11 @@ class _Batch:
     def advance(self) -> list[Result]:
         """Starts waiting responses, decodes a burst, and returns the requests that are finished."""
         work = self.scheduler.schedule()
-        model, sampling = self._model, self._sampling
-        for rows in inputs.prefill_chunks(model, sampling, work):
+        model, sampling, replicas = self._model, self._sampling, self.scheduler.replicas
+        for rows in inputs.prefill_chunks(model, sampling, replicas):
             self._cache = decoding.prefill(model, sampling, self._params, self._cache, rows)
         if any(copies for _, copies in work):
-            self._copy(work)
+            self._copy()
 
         busy = len(self.scheduler.running)
         width = min(n for n in [self._sampling.slots, *self._narrower] if n >= busy)
@@ -152,15 +150,14 @@ class _Batch:
             min_active = busy - (busy - 1) // _SLOTS_PER_IDLE
         else:
             min_active = 1 + max((n for n in self._narrower if n < busy), default=0)
-        replicas = self.scheduler.replicas
         seated = [
             (slot, replica, draft)
             for number, replica in enumerate(replicas)
             for slot, draft in enumerate(replica.running, number * width // len(replicas))
         ]
         slots = decoding.idle_slots(model, sampling, width)
-        for slot, _, draft in seated:
-            inputs.seat(slots, slot, draft, sampling)
+        for slot, replica, draft in seated:
+            inputs.seat(slots, slot, draft, replica.table, sampling)
         tokens, logprobs, counts = self._decode(slots, min_active)
         for slot, replica, draft in seated:
             count = counts[slot]
@@ -176,9 +173,10 @@ class _Batch:
                 self._record(draft, len(draft.tokens), "abort")
         return self._finished + [Result(*group) for group in self._groups.items()]
 
-    def _copy(self, work: Sequence[Work]) -> None:
-        pairs = inputs.page_copies(self._sampling, work)
-        self._cache = decoding.copy(self._model, self._cache, *pairs)
+    def _copy(self) -> None:
+        pairs = inputs.page_copies(self._sampling, self.scheduler.replicas)
+        windowed = cache.windowed_layers(self._model, self._sampling)
+        self._cache = decoding.copy(self._model, windowed, self._cache, *pairs)
 
     def _decode(self, slots: decoding.Slots, min_active: int) -> decoding.Burst:
         given = self._params, self._key, self._cache, slots, np.int32(min_active)

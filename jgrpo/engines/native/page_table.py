@@ -1,11 +1,28 @@
 """Who holds each page of one replica's KV cache, and which prompt tokens a shared page caches."""
 
 import collections
-from collections.abc import Iterable, Sequence
+import dataclasses
+from collections.abc import Sequence
 from typing import TypeAlias
+
+import numpy as np
 
 # What decides a page's keys and values: the page before it, if any, and its own tokens.
 _Content: TypeAlias = tuple[int | None, tuple[int, ...]]
+
+
+@dataclasses.dataclass
+class Chain:
+    """The pages that cache a sequence, in its order."""
+
+    pages: list[int] = dataclasses.field(default_factory=list)
+    passed: int = 0  # How many of the first of them a sliding window has left behind.
+
+    def __len__(self) -> int:
+        return len(self.pages)
+
+    def first(self, count: int) -> "Chain":
+        return Chain(self.pages[:count], self.passed)
 
 
 class PageTable:
@@ -16,6 +33,7 @@ class PageTable:
 
     def __init__(self, count: int, size: int) -> None:
         self.size = size  # Tokens in a page.
+        self.twins = np.zeros(count, np.int32)  # Only a `WindowedPageTable` has any.
         # Freed pages are reused first, so on a CPU the pool's far end is never touched.
         self._free = list(reversed(range(count)))
         self._holders: collections.Counter[int] = collections.Counter()
@@ -26,36 +44,119 @@ class PageTable:
     def free(self) -> int:
         return len(self._free)
 
-    def find(self, tokens: Sequence[int]) -> list[int]:
+    def free_beside(self, chain: Chain) -> int:
+        """The pages that would be `free` if `chain` were held."""
+        return self.free
+
+    def find(self, tokens: Sequence[int]) -> Chain:
         """Returns the pages that already cache a start of `tokens`."""
         pages: list[int] = []
         while (page := self._page_of.get(self._next_content(pages, tokens))) is not None:
             pages.append(page)
-        return pages
+        return Chain(pages)
 
-    def take(self) -> int:
-        """Returns a free page, which the caller then holds alone."""
-        page = self._free.pop()
+    def extend(self, chain: Chain) -> None:
+        """Adds a free page, which the chain then holds alone."""
+        chain.pages.append(page := self._free.pop())
         self._holders[page] = 1
-        return page
 
-    def take_for(self, pages: Sequence[int], tokens: Sequence[int]) -> int:
-        """Takes the page that follows `pages` in caching `tokens`, and lets others `find` it."""
-        page, content = self.take(), self._next_content(pages, tokens)
-        self._page_of[content], self._content_of[page] = page, content
-        return page
+    def extend_for(self, chain: Chain, tokens: Sequence[int]) -> None:
+        """Adds the page that comes next in caching `tokens`, and lets others `find` it."""
+        content = self._next_content(chain.pages, tokens)
+        self.extend(chain)
+        self._page_of[content], self._content_of[chain.pages[-1]] = chain.pages[-1], content
 
-    def hold(self, pages: Iterable[int]) -> None:
-        self._holders.update(pages)
+    def hold(self, chain: Chain) -> None:
+        self._holders.update(chain.pages)
 
-    def release(self, pages: Sequence[int]) -> None:
-        for page in reversed(pages):
+    def slide(self, chain: Chain, position: int) -> None:
+        """Lets go of what no token from this position on can see. Without a window, nothing."""
+
+    def release(self, chain: Chain) -> None:
+        for page in reversed(chain.pages):
             self._holders[page] -= 1
             if not self._holders[page]:
-                self._free.append(page)
-                if content := self._content_of.pop(page, None):
-                    del self._page_of[content]
+                self._forget(page)
+
+    def _forget(self, page: int) -> None:
+        self._free.append(page)
+        content = self._content_of.pop(page, None)
+        if content and self._page_of.get(content) == page:  # A newer page may cache it too.
+            del self._page_of[content]
 
     def _next_content(self, pages: Sequence[int], tokens: Sequence[int]) -> _Content:
         start = len(pages) * self.size
         return pages[-1] if pages else None, tuple(tokens[start : start + self.size])
+
+
+class WindowedPageTable(PageTable):
+    """A page table for a model with windowed layers, whose pools are smaller than the others.
+
+    A page has a twin in those pools, which is held only while a window covers it. After that the
+    twin is free. It is reused last, since a later prompt with the same start could still read it.
+    `twins` gives each page's twin, and keeps the entry of a freed one, which attention masks out.
+    """
+
+    def __init__(self, count: int, size: int, *, twins: int, reach: int) -> None:
+        """A token sees its own page, and at most `reach` pages before it."""
+        super().__init__(count, size)
+        self._reach = reach
+        self._free_twins = list(reversed(range(twins)))
+        self._viewers: dict[int, int] = {}  # For each page that has a twin, the twin's holders.
+        self._unseen: collections.OrderedDict[int, None] = (
+            collections.OrderedDict()
+        )  # Oldest first.
+
+    @property
+    def free(self) -> int:
+        return self.free_beside(Chain())
+
+    def free_beside(self, chain: Chain) -> int:
+        revived = sum(page in self._unseen for page in chain.pages[chain.passed :])
+        return min(super().free, len(self._free_twins) + len(self._unseen) - revived)
+
+    def find(self, tokens: Sequence[int]) -> Chain:
+        """Returns the longest cached start of `tokens` whose last window still has its twins."""
+        pages, best, run_start = super().find(tokens).pages, (0, 0), 0
+        for end, page in enumerate(pages, 1):
+            if page not in self._viewers:
+                run_start = end
+            elif run_start <= (passed := max(0, end - 1 - self._reach)):
+                best = end, passed
+        return Chain(pages[: best[0]], best[1])
+
+    def extend(self, chain: Chain) -> None:
+        if not self._free_twins:
+            self._free_twin(next(iter(self._unseen)))
+        super().extend(chain)
+        self.twins[chain.pages[-1]], self._viewers[chain.pages[-1]] = self._free_twins.pop(), 1
+
+    def hold(self, chain: Chain) -> None:
+        super().hold(chain)
+        for page in chain.pages[chain.passed :]:
+            self._viewers[page] += 1
+            self._unseen.pop(page, None)
+
+    def slide(self, chain: Chain, position: int) -> None:
+        self._pass(chain, position // self.size - self._reach)
+
+    def release(self, chain: Chain) -> None:
+        self._pass(chain, len(chain))
+        super().release(chain)
+
+    def _pass(self, chain: Chain, count: int) -> None:
+        while chain.passed < count:
+            page = chain.pages[chain.passed]
+            chain.passed += 1
+            self._viewers[page] -= 1
+            if not self._viewers[page]:
+                self._unseen[page] = None
+
+    def _forget(self, page: int) -> None:
+        super()._forget(page)
+        if page in self._viewers:
+            self._free_twin(page)
+
+    def _free_twin(self, page: int) -> None:
+        del self._viewers[page], self._unseen[page]
+        self._free_twins.append(int(self.twins[page]))

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jgrpo.engines.native.page_table import PageTable
+from jgrpo.engines.native.page_table import Chain, PageTable
 from jgrpo.engines.protocol import Request
 
 # A response starts only if all that are running could then grow by this many bursts. Otherwise it
@@ -28,12 +28,17 @@ class Draft:
     limit: int  # The most tokens that it may have.
     tokens: list[int]
     logprobs: list[float]
-    pages: list[int] = dataclasses.field(default_factory=list)  # Empty unless it is running.
+    chain: Chain = dataclasses.field(default_factory=Chain)  # Empty unless it is running.
 
     @property
     def rank(self) -> tuple[int, int]:
         """The lowest starts first, and the highest is preempted first."""
         return self.request.id, self.index
+
+    @property
+    def position(self) -> int:
+        """The position of its next input: its last token, or at first the prompt's."""
+        return len(self.request.prompt) - 1 + len(self.tokens)
 
     @property
     def has_grown(self) -> bool:
@@ -61,26 +66,27 @@ class Replica:
     def __init__(self, table: PageTable, burst: int) -> None:
         self.table, self._burst = table, burst
         self.running: list[Draft] = []  # By rank, so a group's responses are neighbours.
-        self.prompts: dict[int, list[int]] = {}  # Pages held for waiting responses, by request id.
+        self.prompts: dict[int, Chain] = {}  # Pages held for waiting responses, by request id.
         self.work = Work([], [])
 
     def missing(self, request: Request) -> int:
         """The number of the prompt's pages that are not cached."""
-        cached = self.prompts.get(request.id) or self.table.find(request.prompt[:-1])
-        return math.ceil((len(request.prompt) - 1) / self.table.size) - len(cached)
+        return math.ceil((len(request.prompt) - 1) / self.table.size) - len(self._cached(request))
 
     def has_room(self, draft: Draft) -> bool:
-        shared = (len(draft.request.prompt) - 1) // self.table.size
-        needed = self.missing(draft.request) + self._pages_after(draft, _HEADROOM) - shared
-        return needed + self._growth(_HEADROOM) <= self.table.free
+        cached, prompt = self._cached(draft.request), len(draft.request.prompt) - 1
+        partial = bool(prompt % self.table.size)  # The prompt's last page, which the draft copies.
+        needed = self._pages_after(draft, _HEADROOM) + partial - len(cached)
+        return needed + self._growth(_HEADROOM) <= self.table.free_beside(cached)
 
-    def cache_prompt(self, request: Request) -> list[int]:
+    def cache_prompt(self, request: Request) -> Chain:
         if request.id not in self.prompts:
             tokens = request.prompt[:-1]
-            pages = self.prompts[request.id] = self.table.find(tokens)
-            self.table.hold(pages)
-            while len(pages) * self.table.size < len(tokens):
-                self._fill(pages, self.table.take_for(pages, tokens), tokens, request)
+            chain = self.prompts[request.id] = self.table.find(tokens)
+            self.table.hold(chain)
+            while len(chain) * self.table.size < len(tokens):
+                self.table.extend_for(chain, tokens)
+                self._fill(chain, tokens, request)
         return self.prompts[request.id]
 
     def drop_prompts(self, is_kept: Callable[[int], bool] = lambda _: False) -> None:
@@ -90,22 +96,30 @@ class Replica:
     def start(self, draft: Draft) -> None:
         request, table = draft.request, self.table
         prompt, full = self.cache_prompt(request), (len(request.prompt) - 1) // table.size
-        draft.pages = prompt[:full]
-        table.hold(draft.pages)
+        chain = draft.chain = prompt.first(full)
+        table.hold(chain)
         if draft.tokens:
             inputs = [*request.prompt, *draft.tokens[:-1]]
-            while len(draft.pages) * table.size < len(inputs):
-                self._fill(draft.pages, table.take(), inputs, request)
+            while len(chain) * table.size < len(inputs):
+                table.extend(chain)
+                self._fill(chain, inputs, request)
         elif len(prompt) > full:
-            draft.pages.append(table.take())
-            self.work.copies.append((prompt[-1], draft.pages[-1]))
+            table.extend(chain)
+            self.work.copies.append((prompt.pages[-1], chain.pages[-1]))
         self._extend(draft)
         bisect.insort(self.running, draft, key=lambda draft: draft.rank)
 
     def stop(self, draft: Draft) -> None:
         self.running.remove(draft)
-        self.table.release(draft.pages)
-        draft.pages = []
+        self.table.release(draft.chain)
+        draft.chain = Chain()
+
+    def slide(self) -> None:
+        """Frees the pages that have left the windowed layers' sight."""
+        for draft in self.running:
+            self.table.slide(draft.chain, draft.position)
+        for chain in self.prompts.values():  # A response starts in its prompt's last page.
+            self.table.slide(chain, (len(chain) - 1) * self.table.size)
 
     def grow(self) -> list[Draft]:
         """Gives each response the pages for a burst. Returns those that had to give theirs back."""
@@ -126,17 +140,19 @@ class Replica:
 
     def _growth(self, bursts: int) -> int:
         """The pages that the running responses still lack for this many bursts."""
-        return sum(self._pages_after(draft, bursts) - len(draft.pages) for draft in self.running)
+        return sum(self._pages_after(draft, bursts) - len(draft.chain) for draft in self.running)
+
+    def _cached(self, request: Request) -> Chain:
+        return self.prompts.get(request.id) or self.table.find(request.prompt[:-1])
 
     def _extend(self, draft: Draft) -> None:
-        draft.pages += [
-            self.table.take() for _ in range(len(draft.pages), self._pages_after(draft, 1))
-        ]
+        while len(draft.chain) < self._pages_after(draft, 1):
+            self.table.extend(draft.chain)
 
-    def _fill(self, pages: list[int], page: int, tokens: Sequence[int], request: Request) -> None:
-        own = tokens[len(pages) * self.table.size :][: self.table.size]
-        pages.append(page)
-        self.work.fills.append(Fill(own, pages.copy(), len(request.prompt)))
+    def _fill(self, chain: Chain, tokens: Sequence[int], request: Request) -> None:
+        """Plans to prefill the chain's last page with its part of `tokens`."""
+        own = tokens[(len(chain) - 1) * self.table.size :][: self.table.size]
+        self.work.fills.append(Fill(own, chain.pages.copy(), len(request.prompt)))
 
 
 class Scheduler:
@@ -167,6 +183,7 @@ class Scheduler:
         """
         for replica in self.replicas:
             replica.work = Work([], [])
+            replica.slide()
             for draft in replica.grow():
                 self.preemptions += 1
                 self.add(draft)
