@@ -1,0 +1,108 @@
+"""A tiny config for each family, spelt as its published checkpoints spell theirs."""
+
+import json
+
+import numpy as np
+import safetensors.numpy
+
+from jgrpo.models.families import FAMILIES, TEXT_TYPES
+from tests import tiny
+
+WINDOW = 11
+MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+UNTIED = {"tie_word_embeddings": False}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 2.0], "long_factor": [1.0, 5.0, 9.0]}
+GEMMA = {
+    "model_type": "gemma3_text",
+    "head_dim": 16,
+    "query_pre_attn_scalar": 24,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "sliding_window": WINDOW,
+    "sliding_window_pattern": 2,
+    "rope_theta": 1000.0,
+    "rope_local_base_freq": 50.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 8,
+    "patch_size": 4,
+}
+
+CONFIGS = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
+    "llama3": {"rope_theta": 500.0, "rope_scaling": LLAMA3, "head_dim": 16, **UNTIED},
+    "qwen2": {"model_type": "qwen2", "rope_theta": 1e6, "sliding_window": 4, **UNTIED},
+    "qwen3": {
+        "model_type": "qwen3",
+        "head_dim": 16,
+        "rms_norm_eps": 1e-3,
+        "attention_bias": True,
+        "use_sliding_window": True,
+        "sliding_window": WINDOW,
+        "max_window_layers": 1,
+    },
+    "olmo2": {"model_type": "olmo2", **UNTIED},
+    "olmo3": {"model_type": "olmo3", "rope_theta": 5e5, "rope_scaling": YARN, **MIXED, **UNTIED},
+    "mistral": {"model_type": "mistral", "sliding_window": WINDOW, **UNTIED},
+    "smollm3": {"model_type": "smollm3", "no_rope_layers": [1, 0]},
+    "phi3": {
+        "model_type": "phi3",
+        "auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"},
+        "sliding_window": WINDOW,
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 128,
+        "rope_scaling": LONGROPE,
+    },
+    "gemma3_text": GEMMA,
+    "gemma3": GEMMA,
+    "mistral3": {"model_type": "mistral", "sliding_window": None, "head_dim": 16, **UNTIED},
+}
+_TOWERS = {
+    "gemma3": {"vision_config": TOWER, "mm_tokens_per_image": 4},
+    "mistral3": {"vision_config": TOWER | {"model_type": "pixtral"}, **UNTIED},
+}
+
+
+def _text_fields(name):
+    fields = {"model_type": "llama", "pad_token_id": None} | CONFIGS[name]
+    return fields | {"architectures": [FAMILIES[fields["model_type"]].model_class]}
+
+
+def write_config(folder, name):
+    """Writes the family's folder without weights."""
+    # transformers reads any Qwen2 model's vocabulary as bytes, so the tokenizer is byte-level.
+    tiny.write_chatml_config(folder, **_text_fields(name))
+    return _with_tower(folder, name) if name in TEXT_TYPES else folder
+
+
+def _with_tower(folder, name):
+    text = json.loads((folder / "config.json").read_text())
+    del text["architectures"]
+    classes = [FAMILIES[text["model_type"]].with_vision[1]]
+    outer = {"model_type": name, "architectures": classes, "text_config": text, **_TOWERS[name]}
+    (folder / "config.json").write_text(json.dumps(outer))
+    (folder / "preprocessor_config.json").write_text("{}")
+    return folder
+
+
+def write_model(folder, name, **more):
+    """Writes a random model without torch. One tensor stands in for a vision tower."""
+    model = tiny.write_model(folder, **_text_fields(name) | more)
+    if name not in TEXT_TYPES:
+        return model
+    text = safetensors.numpy.load_file(path := model / "model.safetensors")
+    tensors = {f"language_model.{name}": x for name, x in text.items()}
+    safetensors.numpy.save_file(tensors | {"vision_tower.bias": np.float16([1, 2, 3])}, path)
+    return _with_tower(model, name)
