@@ -57,7 +57,7 @@ def attention_biases(config: Any) -> dict[str, Any]:
 
 def windows(config: Any) -> dict[str, Any]:
     """A sliding window in the layers that `layer_types` marks, or without that list in all."""
-    every = ["sliding_attention" if config.sliding_window else ""] * config.num_hidden_layers
+    every = ["sliding_attention"] * config.num_hidden_layers * (config.sliding_window is not None)
     types = getattr(config, "layer_types", None) or every
     layers = tuple(i for i, kind in enumerate(types) if kind == "sliding_attention")
     return {"window": config.sliding_window, "windowed_layers": layers} if layers else {}

@@ -12,13 +12,17 @@ from jgrpo.engines.native.engine import NativeEngine
 from jgrpo.engines.protocol import Request, Response
 from jgrpo.engines.sampling import Sampling, Span
 from jgrpo.learner.gradient import PolicyModel, score
+from jgrpo.models.architecture import read_architecture
+from jgrpo.models.decoder import Decoder, forward, output_head
 from jgrpo.models.hf.hub import model_folder
 from jgrpo.models.hf.tokenizer import Tokenizer
+from jgrpo.models.hf.weights import param_shapes
 from jgrpo.models.layout import device_bytes
 from jgrpo.ops.attention import Paging
 from jgrpo.ops.sampling import Distribution
 from jgrpo.system import InputError, runtime
 from tests import emulation, tiny
+from tests.models import families
 
 EOS = (tiny.PAD_AND_EOS, tiny.END_OF_TURN)
 SAMPLING = Sampling(
@@ -211,6 +215,51 @@ def test_a_prompt_is_prefilled_in_chunks(generate, tiny_model):
     assert mismatch(*tiny_model, Distribution(), REQUESTS, groups).max() < 1e-4
 
 
+@pytest.fixture(scope="module")
+def windowed_folder(tmp_path_factory):
+    """A model with one windowed layer and one full one."""
+    return families.write_model(tmp_path_factory.mktemp("windowed"), "olmo3")
+
+
+@pytest.mark.parametrize("span", [None, Span(9, False)])
+def test_a_windowed_layer_reuses_its_pages_and_agrees_with_the_trainer(
+    generate, windowed_folder, span
+):
+    model, params = tiny.load(windowed_folder)
+    model = model.clone(paging=Paging(page=2, tile=3, chunk=4, wide=(2, 2), prefill=8))
+    changes = {"eos_ids": (), "max_new_tokens": 200, "max_prompts": 3, "span": span}
+    counts = cache.page_counts(model, dataclasses.replace(SAMPLING, **changes))
+    assert counts.windowed < 0.6 * counts.full
+    requests = REQUESTS[1:4]
+    groups = generate(requests, (model, params), **changes)
+    for request, group in zip(requests, groups, strict=True):
+        prompt, index = len(request.prompt), np.arange(16 + 200)
+        until = np.full_like(index, len(index))
+        if span:
+            until[: max(0, prompt - span.length)] = prompt
+            until[prompt:] *= span.sees_response
+        for response in group:
+            tokens = np.resize([*request.prompt, *response.tokens], len(index))
+            hidden, _ = jax.jit(forward, static_argnums=0)(
+                model, params, tokens[None], index[None], until[None]
+            )
+            logprobs = jax.nn.log_softmax(hidden[0] @ output_head(model, params).T)
+            expected = logprobs[prompt - 1 + np.arange(200), np.array(response.tokens)]
+            np.testing.assert_allclose(response.logprobs, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["olmo3", "mistral"])
+def test_a_budget_is_divided_between_windowed_and_full_layers(tmp_path, family):
+    model = Decoder(read_architecture(families.write_config(tmp_path, family)))
+    long = dataclasses.replace(SAMPLING, max_new_tokens=4000, slots=64)
+    whole = device_bytes(cache.shapes(model, long))
+    least = cache.with_budget(model, long, None, param_shapes(model), capacity=1).cache_bytes
+    for budget in np.geomspace(least, whole, 9).round().astype(int).tolist():
+        budgeted = dataclasses.replace(long, cache_bytes=budget)
+        assert 0.99 * budget < device_bytes(cache.shapes(model, budgeted)) <= budget
+        assert min(cache.page_counts(model, budgeted)) > cache.table_width(model, long)
+
+
 def test_the_budget_is_the_free_memory_or_the_setting(tiny_model):
     model, params = tiny_model
     long = dataclasses.replace(SAMPLING, max_new_tokens=4000, slots=64)
@@ -343,9 +392,13 @@ def test_sampling_lowers_for_accelerators(tiny_folder, kernel, platform, changes
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kernel", "dtype"), [("tpu", jnp.float32), ("cudnn", jnp.bfloat16)])
-def test_sampling_with_an_emulated_kernel(generate, tiny_model, caplog, kernel, dtype):
-    paging = Paging(kernel, tile=2, prefill=2, on_cpu=False)
-    model, requests = (tiny_model[0].clone(dtype=dtype, paging=paging), tiny_model[1]), REQUESTS[:2]
+def test_sampling_with_an_emulated_kernel(generate, windowed_folder, caplog, kernel, dtype):
+    """The kernel attends in the full layer, and XLA in the windowed one."""
+    paging, (decoder, params) = (
+        Paging(kernel, tile=2, prefill=2, on_cpu=False),
+        tiny.load(windowed_folder),
+    )
+    model, requests = (decoder.clone(dtype=dtype, paging=paging), params), REQUESTS[:2]
     with emulation.interpreting_the_tpu(), emulation.replacing_cudnn():
         groups = generate(requests, model, slots=3, group_size=2, max_new_tokens=6)
     assert "sampling attention: " in caplog.text and "falls back" not in caplog.text

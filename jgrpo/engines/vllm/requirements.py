@@ -39,6 +39,7 @@ class Requirements:
             *("--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"),
             *["--revision", self.revision] * bool(self.revision),
             *["--trust-remote-code"] * self.trust_remote_code,
+            *["--language-model-only"] * self.architecture.has_vision_tower,
         ]
 
     def remedy(self, server: Server) -> str:

@@ -1,6 +1,6 @@
 """vLLM's C++ kernels for the CPU, reimplemented in plain torch.
 
-Logit bias, `min_tokens`, prompt logprobs, sliding windows and speculative decoding are not
+Logit bias, `min_tokens`, prompt logprobs and speculative decoding are not
 supported. In each kernel, `rows` are the indices of the batch's requests in the runner's tables,
 and request `i` has the batch's tokens from `starts[i]` to `starts[i + 1]`.
 """
@@ -105,7 +105,7 @@ def cpu_attn_reshape_and_cache(key, value, key_cache, value_cache, slots, *_, **
 def cpu_attention_with_kv_cache(
     *, query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **rest
 ):
-    assert rest["causal"] and rest["sliding_window"] == -1 and not rest["softcap"]
+    assert rest["causal"] and not rest["softcap"]
     assert rest["alibi_slopes"] is None and rest["s_aux"] is None
     lengths = query_start_loc.diff()
     _, key_heads, block, size = key_cache.shape
@@ -119,6 +119,8 @@ def cpu_attention_with_kv_cache(
         places = query_start_loc[requests, None] + torch.arange(new)
         positions = totals[:, None] - new + torch.arange(new)
         mask = torch.arange(keys.shape[2]) <= positions[:, None, :, None]
+        if (window := rest["sliding_window"]) > 0:
+            mask &= torch.arange(keys.shape[2]) > positions[:, None, :, None] - window
         queries = query[places].transpose(1, 2)
         if new == 1:  # Treats the query heads that share a key head as rows of one query.
             queries = queries.reshape(len(requests), key_heads, -1, size)
