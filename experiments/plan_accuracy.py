@@ -26,7 +26,30 @@ SMOLLM2_135M = {
     "num_key_value_heads": 3,
     "max_position_embeddings": 8192,
 }
+OLMO2_1B = {
+    "model_type": "olmo2",
+    "vocab_size": 100_352,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": False,
+}
+GEMMA3_1B = {
+    "model_type": "gemma3_text",
+    "vocab_size": 262_144,
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 32_768,
+    "sliding_window": 512,
+}
 MODELS = {"135M": SMOLLM2_135M, "0.6B": QWEN3_06B, "8B": LLAMA31_8B}
+MODELS |= {"olmo": OLMO2_1B, "gemma": GEMMA3_1B}
 SHARED = {"model.dtype": "bfloat16", "trainer.pack_length": 4096, "rollout.max_new_tokens": 512}
 CASES = {
     "plain": {},

@@ -62,8 +62,9 @@ class Architecture:
     @property
     def windows(self) -> dict[float, int]:
         """The number of layers that have each size of window. Full attention's is infinite."""
-        windowed = {self.window: len(self.windowed_layers)} if self.window else {}
-        return {math.inf: self.layers - len(self.windowed_layers), **windowed}
+        windowed = len(self.windowed_layers)
+        counts = {math.inf: self.layers - windowed}
+        return counts | {float(self.window): windowed} if self.window else counts
 
     def windowed_within(self, length: int) -> tuple[int, ...]:
         """The layers whose window hides a part of a sequence of this many tokens."""

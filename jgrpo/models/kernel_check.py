@@ -44,10 +44,10 @@ def _differences(model: Decoder, length: int) -> Array:
     def both_passes(kernel: Kernel) -> list[Array]:
         results = []
         for window in windows:
-            settings = {"visible_until": masks, "window": window, "kernel": kernel}
-            result, pull_back = jax.vjp(
-                functools.partial(pack_attention, **settings), queries, memory
+            attend = functools.partial(
+                pack_attention, visible_until=masks, window=window, kernel=kernel
             )
+            result, pull_back = jax.vjp(attend, queries, memory)
             results += jax.tree.leaves((result, pull_back(cotangent)))
         return [x.astype(jnp.float32) for x in results]
 

@@ -149,6 +149,7 @@ def test_a_family_samples_trains_and_exports_as_in_transformers(tmp_path, family
         # A key's bias cancels in the softmax unless RoPE or a norm intervenes, hence the floor.
         "gradient": np.max([abs(a - b).max() / max(abs(b).max(), 1) for a, b in gradients]),
     }
+    assert expected.mean() < -0.5  # Tokens that are certain would agree in any model.
     print(", ".join(f"{name} {gap:.1e}" for name, gap in gaps.items()))
     assert all(gap < 1e-4 for gap in gaps.values())
 

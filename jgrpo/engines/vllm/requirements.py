@@ -107,6 +107,7 @@ class Requirements:
     async def _size_mismatches(self, server: Server, workers: int) -> list[str]:
         """Compares our architecture with the first worker's module listing, which is per shard."""
         text = (await server.on_workers("get_model_inspection"))["results"][0]
+        text = text.rpartition("(language_model)")[2]  # Any vision tower is listed first.
         arch = self.architecture
         patterns = {
             "vocabulary": (r"org_vocab_size=(\d+)", arch.vocab_size),

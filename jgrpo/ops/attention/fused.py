@@ -28,14 +28,14 @@ def _mix(weights: Float[Array, "M N"], vectors: Float[Array, "N D"]) -> Float[Ar
 class _Side(NamedTuple):
     """A tile's queries or its keys: their indices in the pack, and the arrays of their mask."""
 
-    index: Array
+    places: Array
     mask: list[Array]
 
 
 def _visible(queries: _Side, keys: _Side) -> Bool[Array, "block block"]:
     """The keys bring `visible_until`. A window adds their expiries, and the queries' positions."""
     until, *expiries = keys.mask
-    visible = is_visible(queries.index, keys.index, until)
+    visible = is_visible(queries.places, keys.places, until)
     return visible & (queries.mask[0] < expiries[0]) if expiries else visible
 
 
