@@ -131,9 +131,8 @@ def forward(
     wanted: Bool[Array, "B T"] | None = None,
 ) -> tuple[Hidden, list[KeyValues]]:
     """Returns the final hidden states of packs, and each layer's keys and values."""
-    return apply(
-        model, params, tokens, positions, *_in_pack(model, positions, visible_until), wanted
-    )
+    attend, masks = _in_pack(model, positions, visible_until)
+    return apply(model, params, tokens, positions, attend, masks, wanted)
 
 
 def layer_outputs(
@@ -154,10 +153,8 @@ def layer_outputs(
 def _in_pack(
     model: Decoder, positions: Int[Array, "B T"], visible_until: Int[Array, "B T"]
 ) -> tuple[Attend, list[Any]]:
-    arch, attend = (
-        model.architecture,
-        functools.partial(_attend_in_pack, model.layout, model.kernel),
-    )
+    arch = model.architecture
+    attend = functools.partial(_attend_in_pack, model.layout, model.kernel)
     windowed = arch.windowed_within(positions.shape[1])
     window = Window.of(positions, arch.window) if arch.window and windowed else None
     return attend, [(visible_until, window if i in windowed else None) for i in range(arch.layers)]

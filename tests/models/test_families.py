@@ -17,7 +17,9 @@ from jgrpo.diagnostics import memory_plan
 from jgrpo.learner.throughput import FlopCounter
 from jgrpo.models.architecture import read_architecture
 from jgrpo.models.decoder import Decoder
+from jgrpo.models.hf.export import export_model
 from jgrpo.models.hf.peft import lora_of, targets_of
+from jgrpo.models.hf.tokenizer import Tokenizer
 from jgrpo.models.hf.weights import param_shapes
 from jgrpo.system import InputError, runtime
 from jgrpo.training.setup.grpo import make_setup
@@ -58,7 +60,7 @@ def test_a_run_with_kl_agrees_with_its_sampler_and_resumes_exactly(
 
 def test_an_export_keeps_the_vision_tower_as_it_was(tmp_path):
     source, target = families.write_model(tmp_path, "gemma3"), tmp_path / "export"
-    tiny.export_model(tiny.load(source)[1], source, target, "bfloat16")
+    export_model(tiny.load(source)[1], source, target, "bfloat16")
     before, after = (safetensors.numpy.load_file(f / "model.safetensors") for f in (source, target))
     assert after.keys() == before.keys()
     np.testing.assert_array_equal(
@@ -75,6 +77,20 @@ def test_a_tensor_left_over_in_the_text_model_is_not_taken_for_the_towers(tmp_pa
     safetensors.numpy.save_file(safetensors.numpy.load_file(path) | extra, path)
     with pytest.raises(InputError, match=r"does not use: language_model\.model\.layers\.2"):
         tiny.load(path.parent)
+
+
+def test_a_chat_template_that_only_the_processor_has_is_used_and_exported(tmp_path):
+    source, (same, other) = families.write_model(tmp_path, "mistral3"), (tmp_path / x for x in "ab")
+    (source / "chat_template.jinja").unlink()
+    (source / "chat_template.json").write_text(json.dumps({"chat_template": tiny.TEMPLATE}))
+    params, tokenizer = tiny.load(source)[1], Tokenizer(source)
+    assert tokenizer.template == tiny.TEMPLATE
+    export_model(params, source, same, "float32")
+    assert Tokenizer(same).template == tiny.TEMPLATE
+    tokenizer.use_template(tiny.CHATML, {})
+    export_model(params, source, other, "float32", tokenizer=tokenizer)
+    assert Tokenizer(other).template == tiny.CHATML
+    assert not (other / "chat_template.json").exists()
 
 
 def test_lora_targets_name_whole_matrices(tmp_path):

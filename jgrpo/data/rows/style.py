@@ -45,7 +45,8 @@ class Style(NamedTuple):
 
     def shows_date(self, folder: Path) -> bool:
         """Whether the chat template shows the date, found without loading the tokenizer."""
-        files = [*folder.glob("tokenizer_config.json"), *folder.glob("*.jinja")]
+        patterns = "tokenizer_config.json", "chat_template.json", "*.jinja"
+        files = [path for pattern in patterns for path in folder.glob(pattern)]
         texts = [self.template.encode()] if self.template else map(Path.read_bytes, files)
         return any(_CLOCK.encode() in text for text in texts)
 

@@ -173,10 +173,9 @@ def shapes(model: Decoder, sampling: Sampling) -> Cache:
 
 
 def describe(model: Decoder, sampling: Sampling) -> str:
-    full, windowed = (
-        n * model.paging.page * model.layout.replicas for n in page_counts(model, sampling)
-    )
-    tokens = f"{full:,} tokens" + f", {windowed:,} of them within a window," * bool(windowed)
+    page, counts = model.paging.page * model.layout.replicas, page_counts(model, sampling)
+    tokens = f"{counts.full * page:,} tokens"
+    tokens += f", or {counts.windowed * page:,} in windowed layers," * bool(counts.windowed)
     return f"{tokens} in {device_bytes(shapes(model, sampling)) / 2**30:.2f} GiB on each device"
 
 

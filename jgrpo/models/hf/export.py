@@ -1,7 +1,6 @@
 """Exporting parameters as a Hugging Face folder."""
 
 import contextlib
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +21,10 @@ from jgrpo.models.hf.tokenizer import Tokenizer
 from jgrpo.models.hf.weights import INDEX, open_tensors
 from jgrpo.system.userfiles import read_json
 
-_MODEL_FILES = ".safetensors", ".safetensors.index.json", "config.json", "chat_template.jinja"
+_MODEL_FILES = (
+    *(".safetensors", ".safetensors.index.json", "config.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
 
 
 @contextlib.contextmanager
@@ -76,8 +78,6 @@ def export_model(
         # A jeton model keeps its system prompt in its config, as each prompt adds an effort to it.
         has_jetons = JETON_FIELD in config
         write_text_files(tokenizer or Tokenizer(source), folder, with_defaults=not has_jetons)
-        for path in source.glob("*processor_config.json") if stored else ():
-            shutil.copyfile(path, folder / path.name)
 
 
 def _config(params: Params, source: Path, dtype: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from jgrpo.models.hf.tokenizer import Tokenizer
+from jgrpo.models.hf.tokenizer import PROCESSOR_TEMPLATE, Tokenizer
 from jgrpo.system.userfiles import read_json
 
 _CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
@@ -17,6 +17,7 @@ _MORE_TEMPLATES = "additional_chat_templates"
 _COPIED = (
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
     *("special_tokens_map.json", _CONFIG, _TEMPLATE, f"{_MORE_TEMPLATES}/*.jinja"),
+    *(PROCESSOR_TEMPLATE, "*processor_config.json"),  # These come with a vision tower.
 )
 
 
@@ -37,6 +38,7 @@ def write_text_files(tokenizer: Tokenizer, folder: Path, *, with_defaults: bool 
     template = tokenizer.template_defaults * with_defaults + (tokenizer.template or "")
     if tokenizer.template and template != tokenizer.chat_template:
         shutil.rmtree(folder / _MORE_TEMPLATES, ignore_errors=True)
+        (folder / PROCESSOR_TEMPLATE).unlink(missing_ok=True)
         (folder / _TEMPLATE).write_text(template, encoding="utf-8")
         changes["chat_template"] = template
     if tokenizer.is_extended:

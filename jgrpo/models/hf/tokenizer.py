@@ -12,6 +12,8 @@ from jgrpo.models.hf.turns import Turns
 from jgrpo.system import InputError
 from jgrpo.system.userfiles import read_json
 
+# A checkpoint with a vision tower may have its chat template only here.
+PROCESSOR_TEMPLATE = "chat_template.json"
 _PROBE = "a b , c . d A 1 + 2 = 3 ? e"
 
 
@@ -27,8 +29,9 @@ class Tokenizer:
         ):
             raise InputError(f"{folder} has no tokenizer.json")
         try:
+            # Mistral's own format has no Jinja template, and vLLM's packages would turn it on.
             self.inner = transformers.AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=trust_remote_code
+                folder, trust_remote_code=trust_remote_code, mistral_format=False
             )
         except Exception as error:
             is_code = "trust_remote_code" in str(error)
@@ -36,6 +39,8 @@ class Tokenizer:
             raise InputError(f"cannot load the tokenizer in {folder}: {cause}") from error
         self.folder, self.keeps_special_tokens = folder, keeps_special_tokens
         self._check_round_trip()
+        if not self.inner.chat_template and (folder / PROCESSOR_TEMPLATE).exists():
+            self.inner.chat_template = read_json(folder / PROCESSOR_TEMPLATE).get("chat_template")
         declared = [self.inner.eos_token_id]
         for path in (folder / "config.json", folder / "generation_config.json"):
             ids = read_json(path).get("eos_token_id") if path.exists() else None
