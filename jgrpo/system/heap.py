@@ -18,6 +18,8 @@ _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _SLACK = 2**28
 _UNDER_WAY = 0.2  # The seconds after which a running program has its buffers.
 _NEW_PAGES = 2**23  # If it has touched this many new bytes by then, a buffer has moved.
+_SHORTAGE = 0.25  # Memory is short once less than this share of it is available.
+_POLL = 0.1  # Seconds between looks at that.
 
 _end_at_start = _end_at_last_trim = 0
 
@@ -35,9 +37,25 @@ def _glibc() -> ctypes.CDLL | None:
 def keep_freed_memory() -> None:
     global _end_at_start
     if glibc := _glibc():
-        _end_at_start = _end_at_start or glibc.sbrk(0)
+        if not _end_at_start:
+            _end_at_start = glibc.sbrk(0)
+            threading.Thread(target=_trim_in_shortages, args=(glibc,), daemon=True).start()
         for option, value in [(_TRIM_THRESHOLD, -1), (_MMAP_MAX, 0), (_ARENA_MAX, 1)]:
             glibc.mallopt(option, value)
+
+
+def _trim_in_shortages(glibc: ctypes.CDLL) -> None:
+    """Returns freed memory to the OS whenever the process grows while memory is short.
+
+    Within one step, a large model's programs can leave gaps that add up to as much as they use.
+    """
+    process, lowest, never = psutil.Process(), 0, threading.Event()
+    while not never.wait(_POLL):
+        memory, resident = psutil.virtual_memory(), process.memory_info().rss
+        lowest = min(lowest, resident)
+        if memory.available < _SHORTAGE * memory.total and resident > lowest + _SLACK:
+            glibc.malloc_trim(0)
+            lowest = process.memory_info().rss
 
 
 def trim_if_grown() -> None:
