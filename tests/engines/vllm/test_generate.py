@@ -9,6 +9,7 @@ import safetensors.numpy
 from jgrpo.rollout import vllm
 from jgrpo.system import InputError
 from tests import tiny
+from tests.models import families
 
 SIZES = {"group_size": 3, "max_prompt_tokens": 4, "max_new_tokens": 6}
 PROMPTS, LENGTHS = np.array([[1, 5, 6, 0], [1, 7, 8, 9]]), np.array([3, 4])
@@ -48,6 +49,21 @@ def test_a_files_tensors_work_and_none_keeps_them(generate, server, tiny_folder)
     first = generate(tensors, KEY, PROMPTS, LENGTHS)
     tiny.assert_trees_close(jax.jit(generate)(None, KEY, PROMPTS, LENGTHS), first, 0)
     assert len(server.loaded) == 1 and server.loaded[0].keys() == tensors.keys()
+
+
+def test_a_vision_tower_is_left_out_under_any_naming(server, tmp_path):
+    folder = families.write_model(tmp_path, "mistral3", head_dim=8)
+    published = safetensors.numpy.load_file(folder / "model.safetensors")
+    renamed = {
+        f"model.{name}".replace("language_model.model", "language_model"): x
+        for name, x in published.items()
+    }
+    renamed["lm_head.weight"] = renamed.pop("model.language_model.lm_head.weight")
+    with vllm.connect(folder, server.url, **SIZES, sync_dir=tmp_path) as generate:
+        for params in (published, renamed, tiny.load(folder)[1]):
+            jax.block_until_ready(generate(params, KEY, PROMPTS, LENGTHS))
+    del published["vision_tower.bias"]
+    tiny.assert_trees_close(server.loaded, [published] * 3, 0)
 
 
 def test_wrong_names_and_shapes_are_refused_before_anything_is_sent(generate, server, tiny_model):
