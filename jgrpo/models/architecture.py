@@ -14,6 +14,10 @@ from jgrpo.system import InputError, log
 from jgrpo.system.userfiles import read_json
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"  # The entries of `layer_types`.
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "query_pre_attn_scalar"),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -134,6 +138,9 @@ def _read_config(path: Path) -> tuple[Family, Any]:
             f"and the text models of {' and '.join(TEXT_TYPES)}"
         )
     _check_fields(fields, family.allowed_values, path)
+    for name in _SIZES:
+        if isinstance(size := fields.get(name), int | float) and size <= 0:
+            raise InputError(f"{path}: {name} must be above 0, not {size}")
     try:  # transformers also knows the older spellings.
         return family, transformers.AutoConfig.for_model(**fields)
     except Exception as error:
@@ -177,7 +184,7 @@ def _rope_parameters(config: Any) -> dict[str, dict[str, Any]]:
 def _ropes(config: Any, family: Family, head_size: int, path: Path) -> dict[str, Rope]:
     ropes, context = {}, config.max_position_embeddings
     for layer_type, rope in _rope_parameters(config).items():
-        if (kind := rope.get("rope_type")) not in SCALINGS:
+        if (kind := str(rope.get("rope_type"))) not in SCALINGS:
             raise InputError(f"{path}: rope_scaling (rope_type={kind!r}) is not supported")
         _check_fields(rope, family.allowed_values | {"llama_4_scaling_beta": (0,)}, path)
         try:

@@ -40,6 +40,11 @@ from tests.models import families
         ({"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "ministral3"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"num_key_value_heads": 0}, "num_key_value_heads must be above 0"),
+        ({"model_type": "gemma3_text", "query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
+        ({"rope_theta": 0}, "RoPE parameters"),
+        ({"rope_theta": float("nan")}, "RoPE parameters"),
+        ({"rope_scaling": {"rope_type": ["yarn"]}}, "rope_type|valid llama config"),
     ],
 )
 def test_what_would_change_the_result_is_refused_by_name(tmp_path, fields, named):

@@ -63,6 +63,7 @@ SCALINGS: dict[str, Callable[[_Frequencies, _Parameters], tuple[_Frequencies, fl
 }
 
 
+@np.errstate(all="ignore")
 def rope_of(parameters: _Parameters, *, head_size: int, context: int) -> Rope:
     """`context` is the config's `max_position_embeddings`, from which a missing factor follows."""
     size = int(head_size * (parameters.get("partial_rotary_factor") or 1))
@@ -71,4 +72,6 @@ def rope_of(parameters: _Parameters, *, head_size: int, context: int) -> Rope:
         original = parameters.get("original_max_position_embeddings", context)
         parameters = parameters | {"factor": context / original}
     frequencies, scale = SCALINGS[parameters["rope_type"]](frequencies, parameters)
+    if not np.all((frequencies > 0) & np.isfinite(frequencies)):
+        raise ValueError("they give frequencies that are not finite and above 0")
     return Rope(tuple(frequencies.tolist()), float(scale))
