@@ -37,11 +37,12 @@ def _glibc() -> ctypes.CDLL | None:
 def keep_freed_memory() -> None:
     global _end_at_start
     if glibc := _glibc():
-        if not _end_at_start:
-            _end_at_start = glibc.sbrk(0)
-            threading.Thread(target=_trim_in_shortages, args=(glibc,), daemon=True).start()
         for option, value in [(_TRIM_THRESHOLD, -1), (_MMAP_MAX, 0), (_ARENA_MAX, 1)]:
             glibc.mallopt(option, value)
+        if not _end_at_start:
+            _end_at_start = glibc.sbrk(0)
+            # A thread started any earlier would get a second arena, which XLA's would then share.
+            threading.Thread(target=_trim_in_shortages, args=(glibc,), daemon=True).start()
 
 
 def _trim_in_shortages(glibc: ctypes.CDLL) -> None:

@@ -20,6 +20,20 @@ for _ in range(20):
     time.sleep(heap._POLL)
 print(1024 - (process.memory_info().rss - start) // 2**20)
 """
+THREAD = """
+import concurrent.futures, threading
+from jgrpo.system import heap
+
+heap.keep_freed_memory()
+all_started = threading.Barrier(4)
+
+def allocate(_):
+    all_started.wait()
+    return b"x" * 2**20
+
+blocks = list(concurrent.futures.ThreadPoolExecutor(4).map(allocate, range(4)))
+assert max(map(id, blocks)) < heap._glibc().sbrk(0)
+"""
 
 
 @pytest.mark.slow  # It needs glibc.
@@ -29,3 +43,8 @@ def test_freed_memory_is_kept_until_memory_is_short():
 
     assert returned(shortage=0) < 50
     assert returned(shortage=1) > 400
+
+
+@pytest.mark.slow
+def test_other_threads_allocate_from_the_kept_heap():
+    subprocess.run([sys.executable, "-c", THREAD], check=True)
