@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from jgrpo.models.hf.hub import model_folder
 from jgrpo.models.hf.tokenizer import Tokenizer
 from jgrpo.models.hf.weights import param_shapes
 from jgrpo.models.layout import device_bytes
-from jgrpo.ops.attention import Paging
+from jgrpo.ops.attention import Paging, paged_attention, pool_shapes
 from jgrpo.ops.sampling import Distribution
 from jgrpo.system import InputError, runtime
 from tests import emulation, tiny
@@ -246,6 +247,20 @@ def test_a_windowed_layer_reuses_its_pages_and_agrees_with_the_trainer(
             logprobs = jax.nn.log_softmax(hidden[0] @ output_head(model, params).T)
             expected = logprobs[prompt - 1 + np.arange(200), np.array(response.tokens)]
             np.testing.assert_allclose(response.logprobs, expected, atol=1e-4)
+
+
+def test_a_freed_twin_does_not_make_two_prompts_pass_for_one():
+    # The first row's window has left its prompt. Twin 1 has since gone to the second row's prompt.
+    twins = jnp.array([[7, 1, 2, 3, 4, 5], [0, 1, 6, 0, 0, 0]])
+    start, paging = np.array([11, 4]), Paging(page=2, tile=3, chunk=4, wide=(2, 2))
+    rows = decoding.Rows(np.ones(2, bool), None, start, np.array([5, 5]), twins, twins)
+    lookup = decoding._access(rows, start[:, None], SAMPLING, paging.page, window=5).lookup
+    normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    shapes = pool_shapes(paging, pages=8, heads=1, size=4, dtype=np.float32)
+    inputs = normal((2, 1, 1, 1, 4)), tuple(normal(x.shape) for x in shapes), lookup
+    attend = jax.jit(paged_attention, static_argnames=("paging", "bundle"))
+    alone, together = (attend(*inputs, paging=paging, bundle=size) for size in (1, 3))
+    np.testing.assert_allclose(together, alone, atol=1e-6)
 
 
 @pytest.mark.parametrize("family", ["olmo3", "mistral"])
