@@ -10,6 +10,7 @@ import functools
 import mmap
 import platform
 import threading
+import time
 from collections.abc import Iterator
 
 import psutil
@@ -50,8 +51,9 @@ def _trim_in_shortages(glibc: ctypes.CDLL) -> None:
 
     Within one step, a large model's programs can leave gaps that add up to as much as they use.
     """
-    process, lowest, never = psutil.Process(), 0, threading.Event()
-    while not never.wait(_POLL):
+    process, lowest = psutil.Process(), 0
+    while True:
+        time.sleep(_POLL)
         memory, resident = psutil.virtual_memory(), process.memory_info().rss
         lowest = min(lowest, resident)
         if memory.available < _SHORTAGE * memory.total and resident > lowest + _SLACK:
