@@ -1,4 +1,5 @@
 import os
+import sys
 
 import jax
 import numpy as np
@@ -9,10 +10,22 @@ from jgrpo.system import runtime
 
 def test_deterministic_adds_to_the_users_xla_flags(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--mine")
+    monkeypatch.setitem(sys.modules, "jax_plugins", None)  # As if no GPU plugin were installed.
     runtime.configure_process()
     assert os.environ["XLA_FLAGS"] == "--mine"
     runtime.configure_process(deterministic=True)
     assert os.environ["XLA_FLAGS"].startswith("--mine --xla_gpu_deterministic_ops=true")
+
+
+def test_with_a_gpu_plugin_triton_is_off_unless_the_user_chose(monkeypatch, tmp_path):
+    (tmp_path / "jax_plugins").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    flag = "--xla_gpu_enable_triton_gemm"
+    for given, expected in ("--mine", f"--mine {flag}=false"), (f"{flag}=true", f"{flag}=true"):
+        monkeypatch.setenv("XLA_FLAGS", given)
+        runtime.configure_process()
+        runtime.configure_process()
+        assert os.environ["XLA_FLAGS"] == expected
 
 
 def test_only_options_that_this_xla_knows_are_used():
