@@ -22,6 +22,7 @@ class Path(NamedTuple):
     advantages: Float[np.ndarray, " trained"]
     logprobs: Float[np.ndarray, " trained"]
     temperature: float
+    experts: bytes = b""  # As in `Sample`.
 
 
 class Size(NamedTuple):

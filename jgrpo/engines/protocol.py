@@ -4,6 +4,7 @@ An `Engine` holds the weights and makes `Sampler`s. A sampler turns each `Reques
 its group of responses, into a `Result`. `training/kinds/engines.py` builds the run's engine.
 """
 
+import base64
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -32,6 +33,14 @@ class Response(NamedTuple):
     versions: Sequence[int] = ()  # For each token, the version of the weights that sampled it.
     replies: Sequence[Reply] = ()  # Their tokens have logprob 0 and the previous token's version.
     last_turn: str = ""  # The model's text after the last reply. `ToolSampler` sets it.
+    # If `Sampling.records_experts`, the experts that the prompt's tokens and then these went to: an
+    # array `[inputs, layers with experts, active]` of `EXPERT_DTYPE`. The last token is no input.
+    experts: bytes = b""
+
+    def to_json(self) -> dict[str, Any]:
+        fields = self._asdict()
+        experts = base64.b64encode(fields.pop("experts")).decode()
+        return fields | {"experts": experts} if experts else fields
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Response":
@@ -39,7 +48,8 @@ class Response(NamedTuple):
             Reply(start, end, turn, [Call(*c) for c in calls])
             for start, end, turn, calls in saved.get("replies", ())
         ]
-        return cls(**saved)._replace(replies=replies or ())
+        experts = base64.b64decode(saved.get("experts", ""))
+        return cls(**saved)._replace(replies=replies or (), experts=experts)
 
     @property
     def is_finished(self) -> bool:
@@ -117,8 +127,8 @@ class Sampler(Protocol):
     `Result.error`; to end the run, raise `RunError` or `InputError`.
 
     The sampler returns a group's finished responses unchanged. It extends each unfinished one:
-    - Existing tokens, logprobs, versions and replies are kept. Each new token gets a finite
-      logprob, and the version that its weights were given in `Engine.set_weights`.
+    - Existing tokens, logprobs, versions, replies and experts are kept. Each new token gets a
+      finite logprob, and the version that its weights were given in `Engine.set_weights`.
     - The response ends with "stop" at an EOS or a stop string (see `endings.find_stop`), or else
       with "length" at `max_new_tokens`, which counts the tokens that it already had.
     - Its `text` is `endings.text_of` all its tokens.

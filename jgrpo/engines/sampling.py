@@ -33,6 +33,7 @@ class Sampling:
     cache_bytes: int | None = None  # The KV cache's budget on each device. None sets no limit.
     takes_options: bool = False  # Whether each request's `Options` override `distribution`.
     span: Span | None = None
+    records_experts: bool = False  # Whether to fill in `Response.experts`.
 
 
 class Sizer(NamedTuple):
@@ -71,6 +72,12 @@ class Sizer(NamedTuple):
 def most_slots(config: RolloutConfig, layout: Layout) -> int:
     """Resolves `rollout.slots`. Below the default, reading the weights is most of a step's time."""
     return config.slots or (64 if layout.device.platform == "cpu" else 256 * layout.replicas)
+
+
+def recorded_choices(model: Decoder, sampling: Sampling) -> tuple[int, int] | None:
+    """The shape of a token's choice of experts, if the sampler records it."""
+    experts = model.architecture.experts
+    return experts.choices if experts and sampling.records_experts else None
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -144,4 +144,5 @@ class ToolSampler:
             tools.tokenizer.decode(tokens),
             [*response.versions, *[response.versions[-1]] * len(new)],
             [*response.replies, Reply(start, len(tokens), response.last_turn, calls)],
+            experts=response.experts,
         )

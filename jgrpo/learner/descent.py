@@ -124,7 +124,9 @@ class Descent:
         options = {"scale": scale.value} if scale else {}
         accumulate = functools.partial(self._accumulate, self.weights(state), **options)
         gradient, shares = self._lanes.add_up(accumulate, state.params, batches, before_each)
-        metrics = jax.tree.map(lambda *values: float(sum(values)), *shares)
+        sums = jax.tree.map(lambda *values: sum(values), *shares)
+        metrics = sums.pop("experts").metrics() if "experts" in sums else {}
+        metrics |= {name: float(total) for name, total in sums.items()}
         return gradient, metrics | {"grad_norm": float(_norm(gradient))}
 
 

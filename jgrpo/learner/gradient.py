@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jgrpo.batching.packing import LONG_PACK, Packs
 from jgrpo.models.decoder import Decoder, Params, forward, output_head
 from jgrpo.models.lora import overlay
+from jgrpo.ops.experts.routing import Load, Routes, Routing
 from jgrpo.ops.logprobs import TokenScores, token_scores
 from jgrpo.ops.losses import Logprobs, Objective, Totals, aggregate, policy_loss
 from jgrpo.ops.masks import Selection
@@ -22,8 +23,9 @@ from jgrpo.system import runtime
 
 LOGIT_CHUNK = 256  # Where no run has chosen one.
 
-# A micro-batch's contribution to each metric of its mini-batch, including the `loss`.
-Shares = dict[str, Float[Array, ""]]
+# A micro-batch's contribution to each metric of its mini-batch, including the `loss`. With
+# experts, their `Load` is under the key "experts".
+Shares = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +35,13 @@ class PolicyModel:
     model: Decoder
     distribution: Distribution
     logit_chunk: int = LOGIT_CHUNK
+    replayed: tuple[int, int] | None = None  # The shape of a token's experts, if it replays them.
 
     @property
     def untruncated(self) -> "PolicyModel":
-        """This policy without top-p and top-k, as the KL term uses it."""
+        """This policy without top-p, top-k and replay, as a reference or a teacher uses it."""
         whole = Distribution(temperature=self.distribution.temperature)
-        return dataclasses.replace(self, distribution=whole)
+        return dataclasses.replace(self, distribution=whole, replayed=None)
 
     @property
     def logit_sharding(self) -> Sharding | None:
@@ -56,21 +59,29 @@ class Lesson(NamedTuple):
 
 def predicting_states(
     policy: PolicyModel, params: Params, packs: Packs
-) -> Float[Array, "B N hidden"]:
-    """The hidden state that makes each prediction in the packs."""
-    wanted = None
-    if packs.tokens.shape[1] >= LONG_PACK:
-        mark = jax.vmap(lambda none, sources, is_used: none.at[sources].max(is_used))
-        wanted = mark(jnp.zeros(packs.tokens.shape, bool), packs.sources, packs.sequences >= 0)
+) -> tuple[Float[Array, "B N hidden"], Routes | None]:
+    """The hidden state that makes each prediction in the packs, and the tokens' experts."""
+    length = packs.tokens.shape[1]
+    mark = jax.vmap(lambda none, sources, is_used: none.at[sources].max(is_used))
+    predicts = mark(jnp.zeros(packs.tokens.shape, bool), packs.sources, packs.sequences >= 0)
+    is_seen = packs.visible_until > jnp.arange(1, length + 1)
+    routing = Routing(predicts | is_seen, packs.experts if policy.replayed else None)
     inputs = packs.tokens, packs.positions, packs.visible_until
-    hidden, _ = forward(policy.model, params, *inputs, wanted)
+    wanted = predicts if length >= LONG_PACK else None
+    hidden, routes = forward(policy.model, params, *inputs, wanted, routing)
     hidden = jnp.take_along_axis(hidden, packs.sources[..., None], axis=1)
-    return hidden / packs.relative_temperatures[..., None]  # This divides the logits too.
+    return hidden / packs.relative_temperatures[..., None], routes  # This divides the logits too.
 
 
 @functools.partial(jax.jit, static_argnames="policy")
 def score(policy: PolicyModel, params: Params, packs: Packs) -> TokenScores:
-    """The logprobs and entropy of each prediction in the packs.
+    """The logprobs and entropy of each prediction in the packs."""
+    return _score(policy, params, packs)[0]
+
+
+@functools.partial(jax.jit, static_argnames="policy")
+def _score(policy: PolicyModel, params: Params, packs: Packs) -> tuple[TokenScores, Routes | None]:
+    """Also returns the tokens' experts.
 
     A prediction that responses share is scored once, so the backward pass adds up their weights.
     """
@@ -81,9 +92,9 @@ def score(policy: PolicyModel, params: Params, packs: Packs) -> TokenScores:
         sequences=once.is_used - 1,
         relative_temperatures=jnp.where(once.is_used, once.pick(packs.relative_temperatures), 1),
     )
-    hidden = predicting_states(policy, params, distinct)
+    hidden, routes = predicting_states(policy, params, distinct)
     scores = score_hidden(policy, params, hidden, once.pick(packs.targets), once.is_used)
-    return policy.model.layout.place(jax.tree.map(once.spread, scores), "rows")
+    return policy.model.layout.place(jax.tree.map(once.spread, scores), "rows"), routes
 
 
 def score_hidden(
@@ -123,7 +134,7 @@ def _loss(
     per_token = functools.partial(
         aggregate, sequences=packs.sequences, totals=totals, denominator="token"
     )
-    scores = score(policy, params, packs)
+    scores, routes = _score(policy, params, packs)
     before = jax.lax.stop_gradient(scores.logprobs) if old is None else old
     sampler = jnp.where(jnp.isnan(packs.sampler_logprobs), before, packs.sampler_logprobs)
     anchor = sampler if objective.sampler_is_old else old
@@ -141,7 +152,10 @@ def _loss(
     metrics |= {"teacher/kl": per_token(kl)} if lesson else {}
     metrics["entropy"] = per_token(scores.entropy)
     metrics["mismatch/mean_abs"] = per_token(jnp.abs(before - sampler))
-    return {name: share / coverage for name, share in metrics.items()} | {"loss": loss}
+    shares: Shares = {name: share / coverage for name, share in metrics.items()}
+    if routes and (experts := policy.model.architecture.experts):
+        shares["experts"] = Load.of(routes, count=experts.count)
+    return shares | {"loss": loss}
 
 
 def accumulator_of(model: Decoder, loss: Callable[..., Shares]) -> jax.stages.Wrapped:

@@ -92,7 +92,7 @@ def _sums(
         nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(chunk_sums, *chunk))
         return jax.lax.cond(chunk[1].any(), lambda: chunk_sums(*chunk), lambda: nothing)
 
-    states = list(map(predicting_states, policies, weights, inputs))
+    states = [hidden for hidden, _ in map(predicting_states, policies, weights, inputs)]
     chunks = jax.tree.map(chunked, (packs.targets, packs.sequences >= 0, states))
     return layout.place(jax.tree.map(jnp.sum, jax.lax.map(unless_empty, chunks)))
 

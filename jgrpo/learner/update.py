@@ -56,7 +56,8 @@ class Updater:
         self._skips_zeros = objective.is_zero_without_advantage and not teacher
         self._top_fraction = objective.top_entropy_fraction
         rows = config.microbatch_rows(layout.replicas)
-        self._feed = PackFeed(layout, Packer.for_updates(length=pack_length, rows=rows))
+        packer = Packer.for_updates(length=pack_length, rows=rows, choices=policy.replayed)
+        self._feed = PackFeed(layout, packer)
 
     def computed(self, groups: Sequence[Group]) -> Sequence[Group]:
         """The responses that can reach the loss. If none can, one is kept for the metrics."""

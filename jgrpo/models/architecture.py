@@ -8,7 +8,7 @@ from typing import Any, Literal
 import transformers
 
 from jgrpo.models.families import FAMILIES, TEXT_TYPES
-from jgrpo.models.family import Family, Norms
+from jgrpo.models.family import Experts, Family, Norms
 from jgrpo.models.hf.rope import SCALINGS, Rope, rope_of
 from jgrpo.system import InputError, log
 from jgrpo.system.userfiles import read_json
@@ -17,6 +17,8 @@ _FULL, _SLIDING = "full_attention", "sliding_attention"  # The entries of `layer
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "query_pre_attn_scalar"),
+    *("num_experts", "num_local_experts", "num_experts_per_tok", "moe_intermediate_size"),
+    *("decoder_sparse_step", "swiglu_limit"),
 )
 
 
@@ -42,6 +44,8 @@ class Architecture:
     is_fused: bool = False  # One matrix gives queries, keys and values, and one gate and up.
     activation: Literal["silu", "gelu"] = "silu"
     query_scale: float = 1.0  # On top of attention's usual `head_size**-0.5`.
+    has_sinks: bool = False  # Each head has a learned score that joins its softmax, with no value.
+    experts: Experts | None = None
 
     norm_epsilon: float
     norms: Norms = dataclasses.field(default_factory=Norms)
@@ -70,6 +74,10 @@ class Architecture:
         counts = {math.inf: self.layers - windowed}
         return counts | {float(self.window): windowed} if self.window else counts
 
+    @property
+    def sparse_layers(self) -> tuple[int, ...]:
+        return self.experts.layers if self.experts else ()
+
     def windowed_within(self, length: int) -> tuple[int, ...]:
         """The layers whose window hides a part of a sequence of this many tokens."""
         return self.windowed_layers if self.window and self.window < length else ()
@@ -83,6 +91,11 @@ def read_architecture(folder: Path) -> Architecture:
         raise InputError(f"{path}: num_key_value_heads must divide num_attention_heads")
     switches = family.switches(config)
     _check_windows(config, switches, path)
+    if (experts := switches.get("experts")) and not experts.active <= experts.count < 2**15:
+        raise InputError(
+            f"{path}: the number of experts ({experts.count}) must be at least "
+            f"num_experts_per_tok ({experts.active}), and below {2**15:,}"
+        )
 
     head_size = getattr(config, "head_dim", None)
     head_size = head_size or config.hidden_size // config.num_attention_heads
@@ -111,6 +124,10 @@ def has_vision_tower(folder: Path) -> bool:
     return str(read_json(folder / "config.json").get("model_type")) in TEXT_TYPES
 
 
+def is_quantised(folder: Path) -> bool:
+    return bool(read_json(folder / "config.json").get("quantization_config"))
+
+
 def log_caveats(folder: Path, key: str, *, is_float16: bool) -> None:
     """Says how the model's use will differ from its card's. `key` is the setting that names it."""
     family, config = _read_config(folder / "config.json")
@@ -124,6 +141,8 @@ def log_caveats(folder: Path, key: str, *, is_float16: bool) -> None:
         log.info("%s uses LongRoPE, so its context is limited to %d tokens", key, context)
     if has_vision_tower(folder):
         log.info("%s has a vision tower; only its text model is used", key)
+    if is_quantised(folder):
+        log.info("%s has experts in MXFP4; they are expanded, and stay so in any export", key)
 
 
 def _read_config(path: Path) -> tuple[Family, Any]:
@@ -138,6 +157,9 @@ def _read_config(path: Path) -> tuple[Family, Any]:
             f"and the text models of {' and '.join(TEXT_TYPES)}"
         )
     _check_fields(fields, family.allowed_values, path)
+    if scheme := fields.get("quantization_config"):
+        method = scheme.get("quant_method") if isinstance(scheme, dict) else None
+        _check_fields({"quant_method": method or scheme}, family.allowed_values, path)
     for name in _SIZES:
         if isinstance(size := fields.get(name), int | float) and size <= 0:
             raise InputError(f"{path}: {name} must be above 0, not {size}")

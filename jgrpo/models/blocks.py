@@ -1,40 +1,22 @@
 """The blocks that every family's decoder is built from. `Architecture` has their switches."""
 
-import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jgrpo.models.architecture import Architecture
-from jgrpo.models.layout import Layout
+from jgrpo.models.experts import SparseMLP
+from jgrpo.models.settings import Hidden, Settings
 from jgrpo.ops.attention import KeyValues
+from jgrpo.ops.experts.routing import NO_EXPERT, Routes, Routing
 from jgrpo.ops.masks import Selection
 from jgrpo.ops.matmul import linear
 from jgrpo.ops.remat import geglu, swiglu
 from jgrpo.ops.rope import Rotation, rotate
-
-Hidden: TypeAlias = Float[Array, "B T hidden"]
-# An attention function. It takes a layer's queries [B, K, R, T, D], its new keys and values, and
-# its context (a mask or a KV cache). It returns the output, and a value for the decoder to collect.
-Attend: TypeAlias = Callable[[Array, KeyValues, Any], tuple[Array, Any]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The settings that a `Decoder` passes to its layers."""
-
-    architecture: Architecture
-    dtype: DTypeLike
-    attention_dtype: DTypeLike
-    layout: Layout
-    lora_scale: float
-    attend: Attend
 
 
 def scaled(x: Array, factor: float) -> Array:
@@ -106,7 +88,11 @@ class Attention(nn.Module):
         memory = KeyValues(prepared(keys, "k_norm"), by_head(values))
         memory = jax.tree.map(lambda y: y.swapaxes(1, 2).astype(settings.attention_dtype), memory)
 
-        mixed, kept = settings.attend(queries, memory, context)
+        sinks = None
+        if arch.has_sinks:
+            sinks = self.param("sinks", nn.initializers.zeros, (arch.heads,))
+            sinks = sinks.reshape(arch.key_heads, -1)
+        mixed, kept = settings.attend(queries, memory, sinks, context)
         mixed = mixed.transpose(0, 3, 1, 2, 4).reshape(rows, length, -1)
         mixed = settings.layout.place(
             outputs.pick(mixed) if outputs else mixed, "rows", None, "heads"
@@ -145,20 +131,40 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
+    """A layer. If it is given a `routing`, it has experts in the MLP's place."""
+
     settings: Settings
 
     @nn.compact
     def __call__(
-        self, x: Hidden, rotation: Rotation | None, context: Any, outputs: Selection | None = None
-    ) -> tuple[Hidden, Any]:
+        self,
+        x: Hidden,
+        rotation: Rotation | None,
+        context: Any,
+        routing: Routing | None,
+        outputs: Selection | None = None,
+    ) -> tuple[Hidden, tuple[Any, Routes | None]]:
         """With `outputs`, the other tokens only give keys and values, and their results are 0."""
         arch, layout = self.settings.architecture, self.settings.layout
 
         def norm(x: Hidden, name: str | None) -> Hidden:
             return layout.place(RMSNorm(arch, name=name)(x), "rows", None, "stream") if name else x
 
-        attention, mlp = Attention(self.settings, name="self_attn"), MLP(self.settings, name="mlp")
+        attention = Attention(self.settings, name="self_attn")
         update, kept = attention(norm(x, arch.norms.before_attention), rotation, context, outputs)
         x = (outputs.pick(x) if outputs else x) + norm(update, arch.norms.after_attention)
-        x += norm(mlp(norm(x, arch.norms.before_mlp)), arch.norms.after_mlp)
-        return outputs.spread(x) if outputs else x, kept
+        update, routes = self._mlp(norm(x, arch.norms.before_mlp), routing, outputs)
+        x += norm(update, arch.norms.after_mlp)
+        return outputs.spread(x) if outputs else x, (kept, routes)
+
+    @nn.nowrap
+    def _mlp(
+        self, x: Hidden, routing: Routing | None, outputs: Selection | None
+    ) -> tuple[Hidden, Routes | None]:
+        if not (routing and (experts := self.settings.architecture.experts)):
+            return MLP(self.settings, name="mlp")(x), None
+        mlp = SparseMLP(self.settings, experts, name="mlp")
+        if not outputs:
+            return mlp(x, routing)
+        update, (chosen, overruled) = mlp(x, jax.tree.map(outputs.pick, routing))
+        return update, Routes(outputs.spread(chosen, NO_EXPERT), outputs.spread(overruled))

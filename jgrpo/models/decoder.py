@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import flax.linen as nn
 import jax
@@ -13,14 +13,22 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jgrpo.models.architecture import Architecture
-from jgrpo.models.blocks import Attend, Block, Hidden, RMSNorm, Settings, Table, scaled
+from jgrpo.models.blocks import Block, RMSNorm, Table, scaled
 from jgrpo.models.layout import Layout
+from jgrpo.models.settings import Attend, Hidden, Settings
 from jgrpo.ops.attention import Kernel, KeyValues, Paging, Window, pack_attention
+from jgrpo.ops.experts.routing import Routes, Routing
 from jgrpo.ops.masks import Selection
 from jgrpo.ops.remat import rematerialised, weights_first
 from jgrpo.ops.rope import rotation_at
 
 Params: TypeAlias = dict[str, Any]
+
+
+class Outputs(NamedTuple):
+    hidden: Hidden
+    kept: list[Any]  # The second result of `attend` in each layer.
+    routes: Routes | None  # None without experts.
 
 
 class Decoder(nn.Module):
@@ -43,12 +51,11 @@ class Decoder(nn.Module):
         attend: Attend,
         contexts: list[Any],
         wanted: Bool[Array, "B T"] | None = None,
-    ) -> tuple[Hidden, list[Any]]:
-        """Returns the hidden states, and the second result of `attend` on each layer's context.
-
-        If only some tokens' states are `wanted`, those of the others may be junk.
-        """
+        routing: Routing | None = None,
+    ) -> Outputs:
+        """If only some tokens' states are `wanted`, those of the others may be junk."""
         arch, layout = self.architecture, self.layout
+        routings = _by_layer(routing or Routing(jnp.ones(tokens.shape, bool)), arch.sparse_layers)
         rotations = {
             rope: rope and rotation_at(positions, frequencies=rope.frequencies, scale=rope.scale)
             for rope in dict.fromkeys(map(arch.rope_in, range(arch.layers)))
@@ -65,21 +72,23 @@ class Decoder(nn.Module):
         settings = Settings(arch, self.dtype, self.attention_dtype, layout, self.lora_scale, attend)
         block = Block(settings, parent=None)
         run = jax.jit(rematerialised(block.apply) if self.remat else block.apply)
-        init, kept = jax.jit(block.init), []
+        init, results = jax.jit(block.init), []
         for i, context in enumerate(contexts):
-            name, rotation = f"layers.{i}", rotations[arch.rope_in(i)]
+            name, constants = f"layers.{i}", (rotations[arch.rope_in(i)], context, routings.get(i))
             if self.is_initializing():
-                fresh = init(self.make_rng("params"), x, rotation, context)
+                fresh = init(self.make_rng("params"), x, *constants)
                 self.put_variable("params", name, fresh["params"])
             params: Params = self.get_variable("params", name)
             if self.remat:
                 params, x = self._with_gradient_barrier(params, x)
-            layer = functools.partial(run, {"params": params}, x, rotation, context)
+            layer = functools.partial(run, {"params": params}, x, *constants)
             is_last = i == len(contexts) - 1
             x, result = _only_for(wanted, layer) if is_last and wanted is not None else layer()
-            kept.append(result)
+            results.append(result)
             self.sow("intermediates", "layers", x)
-        return RMSNorm(arch, name="norm")(x), kept
+        routes = [results[i][1] for i in arch.sparse_layers]
+        stacked = jax.tree.map(lambda *each: jnp.stack(each, axis=2), *routes) if routes else None
+        return Outputs(RMSNorm(arch, name="norm")(x), [kept for kept, _ in results], stacked)
 
     @nn.nowrap
     def _with_gradient_barrier(self, params: Params, x: Hidden) -> tuple[Params, Hidden]:
@@ -93,14 +102,20 @@ class Decoder(nn.Module):
         return self.layout.place_params(unflatten_dict(leaves | trained)), x
 
 
+def _by_layer(routing: Routing, layers: tuple[int, ...]) -> dict[int, Routing]:
+    is_used, replayed = routing
+    own = (None if replayed is None else replayed[:, :, i] for i in range(len(layers)))
+    return {layer: Routing(is_used, x) for layer, x in zip(layers, own, strict=True)}
+
+
 def _only_for(wanted: Bool[Array, "B T"], layer: Callable[..., tuple]) -> tuple[Hidden, Any]:
     """Runs `layer` for half of the tokens, if the `wanted` ones of every row fit in that."""
     outputs = Selection.where(wanted, count=(half := wanted.shape[1] // 2))
     return jax.lax.cond(wanted.sum(axis=1).max() <= half, lambda: layer(outputs), layer)
 
 
-def apply(model: Decoder, params: Params, *inputs: Any) -> tuple[Hidden, list[Any]]:
-    return cast(tuple, model.apply({"params": params}, *inputs))
+def apply(model: Decoder, params: Params, *inputs: Any) -> Outputs:
+    return cast(Outputs, model.apply({"params": params}, *inputs))
 
 
 def _attend_in_pack(
@@ -108,18 +123,19 @@ def _attend_in_pack(
     kernel: Kernel,
     queries: Float[Array, "B K R T D"],
     memory: KeyValues,
+    sinks: Float[Array, "K R"] | None,
     mask: tuple[Int[Array, "B T"], Window | None],
-) -> tuple[Float[Array, "B K R T D"], KeyValues]:
+) -> tuple[Float[Array, "B K R T D"], None]:
     """Runs `pack_attention` on each device's shard, so each skips the tiles its packs mask out."""
     # An axis of size 1, such as a single pack's, stays unsharded.
     rows = "rows" if len(queries) > 1 else None
     heads = rows, "heads"
-    attend = layout.on_each_device(
-        lambda queries, memory, mask: (pack_attention(queries, memory, *mask, kernel=kernel),),
-        (heads, heads, (rows,)),
-        (heads,),
-    )
-    return attend(queries, memory, mask)[0], memory
+
+    def locally(queries: Array, memory: KeyValues, sinks: Array, mask: tuple) -> tuple[Array]:
+        return (pack_attention(queries, memory, *mask, sinks=sinks, kernel=kernel),)
+
+    attend = layout.on_each_device(locally, (heads, heads, ("heads",), (rows,)), (heads,))
+    return attend(queries, memory, sinks, mask)[0], None
 
 
 def forward(
@@ -129,10 +145,12 @@ def forward(
     positions: Int[Array, "B T"],
     visible_until: Int[Array, "B T"],
     wanted: Bool[Array, "B T"] | None = None,
-) -> tuple[Hidden, list[KeyValues]]:
-    """Returns the final hidden states of packs, and each layer's keys and values."""
+    routing: Routing | None = None,
+) -> tuple[Hidden, Routes | None]:
+    """Returns the final hidden states of packs, and the experts that their tokens went to."""
     attend, masks = _in_pack(model, positions, visible_until)
-    return apply(model, params, tokens, positions, attend, masks, wanted)
+    hidden, _, routes = apply(model, params, tokens, positions, attend, masks, wanted, routing)
+    return hidden, routes
 
 
 def layer_outputs(
@@ -144,7 +162,7 @@ def layer_outputs(
 ) -> list[Hidden]:
     """Each layer's hidden states. As in transformers, the last has passed the final norm."""
     inputs = tokens, positions, *_in_pack(model, positions, visible_until)
-    (hidden, _), sown = cast(
+    (hidden, *_), sown = cast(
         tuple, model.apply({"params": params}, *inputs, mutable="intermediates")
     )
     return [*sown["intermediates"]["layers"][:-1], hidden]

@@ -32,7 +32,6 @@ def misfit(shape: Shape, architecture: Architecture) -> str | None:
     """Says which of the model's sizes this mesh shape does not divide, or None if it fits."""
     sizes = [
         ("mesh.tensor", shape.tensor, "num_key_value_heads", architecture.key_heads),
-        ("mesh.tensor", shape.tensor, "intermediate_size", architecture.mlp_size),
         (
             "mesh.fsdp x mesh.tensor",
             shape.fsdp * shape.tensor,
@@ -40,6 +39,11 @@ def misfit(shape: Shape, architecture: Architecture) -> str | None:
             architecture.hidden_size,
         ),
     ]
+    if len(architecture.sparse_layers) < architecture.layers:
+        sizes.insert(1, ("mesh.tensor", shape.tensor, "intermediate_size", architecture.mlp_size))
+    if experts := architecture.experts:
+        sizes.append(("mesh.fsdp", shape.fsdp, "number of experts", experts.count))
+        sizes.append(("mesh.tensor", shape.tensor, "experts' MLP size", experts.size))
     for axis, parts, name, size in sizes:
         if size % parts:
             return f"{axis} ({parts}) does not divide the model's {name} ({size})"
@@ -99,13 +103,16 @@ def make_model(
     absent = devices[0] if isinstance(devices[0], Chip) else None
     layout = Layout(make_mesh(mesh, architecture, devices), absent=absent)
     dtype = runtime.compute_dtype(config.dtype, layout.device)
+    paging = runtime.paging(config.attention, dtype, layout.device)
+    if architecture.has_sinks and paging.kernel == "tpu":  # That kernel takes no sinks.
+        paging = paging._replace(kernel="xla")
     return Decoder(
         architecture,
         dtype,
         runtime.attention_dtype(dtype, layout.device),
         layout=layout,
         kernel=runtime.attention_kernel(config.attention, dtype, layout.device),
-        paging=runtime.paging(config.attention, dtype, layout.device),
+        paging=paging,
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 # Config fields that change the computation, each with the values that the decoder implements.
 # A field may always be absent or null.
@@ -14,6 +14,7 @@ _FIXED_FIELDS: dict[str, tuple[object, ...]] = {
     "final_logit_softcapping": (),
     "hidden_act": ("silu", "swish"),
     "is_causal": (True,),
+    "output_router_logits": (False,),  # It adds a load-balancing term to transformers' loss.
     "partial_rotary_factor": (1,),
     "per_layer_config": ({},),
     "quantization_config": (),
@@ -33,6 +34,31 @@ class Norms(NamedTuple):
     after_attention: str | None = None
     before_mlp: str | None = "post_attention_layernorm"
     after_mlp: str | None = None
+
+
+class Clamp(NamedTuple):
+    """gpt-oss's SwiGLU: `gate * sigmoid(slope * gate) * (up + 1)`, of inputs cut off at `limit`."""
+
+    limit: float
+    slope: float
+
+
+class Experts(NamedTuple):
+    """A mixture of experts, which takes the MLP's place in some `layers`."""
+
+    count: int
+    active: int  # How many of them each token goes to.
+    size: int  # An expert's MLP size.
+    layers: tuple[int, ...]
+    router: Literal["gate", "router"]  # The router's name.
+    normalises: bool = True  # Whether the active experts' weights are scaled to sum to 1.
+    has_bias: bool = False  # In the router and in the experts.
+    clamp: Clamp | None = None
+
+    @property
+    def choices(self) -> tuple[int, int]:
+        """The shape of one token's choices."""
+        return len(self.layers), self.active
 
 
 class Family(NamedTuple):

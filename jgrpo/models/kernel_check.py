@@ -39,13 +39,15 @@ def _differences(model: Decoder, length: int) -> Array:
     masks = jnp.asarray(_masks(length))
     # Positions that start again, as in a pack, and a window that hides a part of each span.
     positions = jnp.broadcast_to(jnp.arange(length) % -(-length // 3), masks.shape)
-    windows = [None] + [Window.of(positions, -(-length // 10))] * bool(arch.windowed_within(length))
+    window = Window.of(positions, -(-length // 10)) if arch.windowed_within(length) else None
+    sinks = queries[0, :, :, 0, 0] if arch.has_sinks else None
 
     def both_passes(kernel: Kernel) -> list[Array]:
         results = []
-        for window in windows:
+        # Two calls, as any two layers make. With deterministic ops, XLA may compile only one.
+        for until, own in (masks, None), (masks[::-1], window):
             attend = functools.partial(
-                pack_attention, visible_until=masks, window=window, kernel=kernel
+                pack_attention, visible_until=until, window=own, sinks=sinks, kernel=kernel
             )
             result, pull_back = jax.vjp(attend, queries, memory)
             results += jax.tree.leaves((result, pull_back(cotangent)))

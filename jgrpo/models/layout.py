@@ -26,7 +26,9 @@ _AXES: dict[str | None, tuple[str, ...]] = {
     "stream": (),  # The hidden size, in an activation.
     "heads": ("tensor",),
     "mlp": ("tensor",),
-    "logit_rows": ("data",),  # The batch axis, in logits and in the embedding look-up.
+    "experts": ("fsdp",),
+    "expert_shards": ("fsdp", "tensor"),  # The parts of the experts' output that are to be summed.
+    "logit_rows": ("data",),  # The batch axis, in logits, the embedding look-up and the experts.
     "table": ("fsdp", "tensor"),  # The hidden size, in the embedding and the head as stored.
     "vocabulary": ("fsdp", "tensor"),  # In logits and the head as used. Shards may be uneven.
     # An intermediate sharding: XLA cannot go from `table` or `vocabulary` to `rows` in one
@@ -49,6 +51,12 @@ _MATRICES: dict[str, tuple[str | None, str | None]] = {
     "down_proj": ("hidden", "mlp"),
     "embed_tokens": (None, "table"),
     "lm_head": (None, "table"),
+}
+# The same for the stacks of experts, which are never gathered. A router is replicated.
+EXPERT_MATRICES: dict[str, tuple[str | None, ...]] = {
+    "gate_proj": ("experts", "mlp", None),
+    "up_proj": ("experts", "mlp", None),
+    "down_proj": ("experts", None, "mlp"),
 }
 
 
@@ -127,7 +135,9 @@ class Layout:
 
 
 def _axes_of(path: tuple) -> tuple[str | None, ...]:
-    module, leaf = [None, None, *(getattr(key, "key", None) for key in path)][-2:]
+    parent, module, leaf = [None, None, None, *(getattr(key, "key", None) for key in path)][-3:]
+    if parent == "experts" and leaf == "weight":
+        return EXPERT_MATRICES[str(module)]
     if module not in _MATRICES:
         return ()
     rows, columns = _MATRICES[module]

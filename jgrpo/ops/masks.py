@@ -72,10 +72,12 @@ class Selection(NamedTuple):
         """The chosen entries, followed by zeros."""
         return _take(x, self.chosen)
 
-    def spread(self, y: Shaped[Array, "B P ..."]) -> Shaped[Array, "B N ..."]:
-        """Gives each entry the result of the one that stands for it, or zero."""
-        return _take(y, self.places)
+    def spread(self, y: Shaped[Array, "B P ..."], fill: int = 0) -> Shaped[Array, "B N ..."]:
+        """Gives each entry the result of the one that stands for it, or else `fill`."""
+        return _take(y, self.places, fill)
 
 
-def _take(x: Shaped[Array, "B N ..."], index: Int[Array, "B M"]) -> Shaped[Array, "B M ..."]:
-    return jax.vmap(lambda x, index: x.at[index].get(mode="fill", fill_value=0))(x, index)
+def _take(
+    x: Shaped[Array, "B N ..."], index: Int[Array, "B M"], fill: int = 0
+) -> Shaped[Array, "B M ..."]:
+    return jax.vmap(lambda x, index: x.at[index].get(mode="fill", fill_value=fill))(x, index)

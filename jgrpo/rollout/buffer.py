@@ -93,7 +93,7 @@ class ReplayBuffer:
                 "rollout_id": entry.draw.rollout_ids.start,
                 "status": Status.ABORTED if entry.status == Status.RUNNING else entry.status,
                 "error": entry.error,
-                "responses": [response._asdict() for response in entry.responses],
+                "responses": [response.to_json() for response in entry.responses],
             }
             for entry in self._entries.values()
         ]

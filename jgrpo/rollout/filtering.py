@@ -77,10 +77,10 @@ class Filter(NamedTuple):
 
     def _sample(self, response: Response, advantage: float) -> Sample:
         if not response.replies:
-            return Sample(response.tokens, response.logprobs, advantage)
+            return Sample(response.tokens, response.logprobs, advantage, experts=response.experts)
         logprobs = np.where(response.mask, response.logprobs, math.nan).tolist()
         mask = response.mask if self.mask_tools else None
-        return Sample(response.tokens, logprobs, advantage, mask)
+        return Sample(response.tokens, logprobs, advantage, mask, experts=response.experts)
 
     def outcome(
         self, scored: ScoredGroup, advantages: Sequence[float], samples: Sequence[Sample]

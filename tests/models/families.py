@@ -68,6 +68,29 @@ CONFIGS = {
     "gemma3_text": GEMMA,
     "gemma3": GEMMA,
     "mistral3": {"model_type": "mistral", "sliding_window": None, "head_dim": 16, **UNTIED},
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "norm_topk_prob": True,
+        "router_aux_loss_coef": 0.001,
+        "output_router_logits": False,
+    },
+    "gpt_oss": {
+        "model_type": "gpt_oss",
+        "head_dim": 16,
+        "intermediate_size": 32,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.5,  # Low enough to cut off a tiny model's activations.
+        "rope_theta": 150000,
+        "rope_scaling": YARN | {"truncate": False},
+        **MIXED,
+        **UNTIED,
+    },
 }
 _TOWERS = {
     "gemma3": {"vision_config": TOWER, "mm_tokens_per_image": 4},

@@ -30,7 +30,13 @@ from tests.models import families
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "mesh", "rank"),
-    [("olmo3", "1x2x2", 0), ("phi3", "2x1x2", 4), ("gemma3", "1x1x1", 4)],
+    [
+        ("olmo3", "1x2x2", 0),
+        ("phi3", "2x1x2", 4),
+        ("gemma3", "1x1x1", 4),
+        ("qwen3_moe", "2x2x1", 4),
+        ("gpt_oss", "1x2x2", 0),
+    ],
 )
 def test_a_run_with_kl_agrees_with_its_sampler_and_resumes_exactly(
     train, flags, tmp_path, family, mesh, rank

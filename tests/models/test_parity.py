@@ -113,6 +113,19 @@ def rescored(theirs, prompt, sample):
     return sample._replace(logprobs=logprobs.tolist())
 
 
+def their_gradient(tensors, naming, path):
+    """In our layout. transformers joins an expert's gate and up, and transposes gpt-oss's."""
+    if naming.of(path) in tensors:
+        return tensors[naming.of(path)].grad.numpy()
+    *experts, projection, leaf = path
+    stack = naming.of((*experts, "down_proj" if projection == "down_proj" else "gate_up_proj"))
+    x, is_up = tensors[stack + "_bias" * (leaf == "bias")].grad.numpy(), projection == "up_proj"
+    if f"{stack}_bias" not in tensors:
+        return x if projection == "down_proj" else np.split(x, 2, axis=1)[is_up]
+    x = x if projection == "down_proj" else x[..., is_up::2]
+    return x.ravel() if leaf == "bias" else x.mT
+
+
 def test_every_family_has_a_case():
     assert {*FAMILIES, *TEXT_TYPES} <= families.CONFIGS.keys()
 
@@ -141,7 +154,7 @@ def test_a_family_samples_trains_and_exports_as_in_transformers(tmp_path, family
     gradient, packed_gap = jax.jit(jax.grad(loss, has_aux=True))(params, packs)
     naming, tensors = module_naming(family in TEXT_TYPES), dict(theirs.named_parameters())
     gradients = [
-        (x, tensors[naming.of(at)].grad.numpy()) for at, x in flatten_dict(gradient).items()
+        (x, their_gradient(tensors, naming, at)) for at, x in flatten_dict(gradient).items()
     ]
     gaps = {
         "sampler": np.abs(drawn - expected).max(),

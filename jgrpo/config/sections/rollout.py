@@ -25,6 +25,9 @@ class RolloutConfig:
     keep_special_tokens: bool = key(
         False, "Leave special tokens in a response's text, apart from the one that ends it."
     )
+    replay_experts: bool = key(
+        True, "In a mixture of experts, the update gives each token the experts that sampling did."
+    )
     slots: int | None = key(
         None,
         "The most responses sampled at once, over all devices. If unset, 64 on a CPU and otherwise "

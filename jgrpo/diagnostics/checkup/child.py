@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from jgrpo.system.processes import guard
 
+_JAX_FOOTER = "--------------------\nFor simplicity, JAX"  # It follows an exception's message.
+
 
 class Ending(NamedTuple):
     status: int | None  # None if the process was stopped at its deadline.
@@ -19,7 +21,8 @@ class Ending(NamedTuple):
         if self.status is None:
             return "it did not finish in its share of the 8 minutes"
         _, is_explained, message = self.output.rpartition("\nerror: ")
-        last = message if is_explained else self.output.strip().rpartition("\n")[2]
+        traceback = self.output.partition(_JAX_FOOTER)[0]
+        last = message if is_explained else traceback.strip().rpartition("\n")[2]
         return f"it ended with status {self.status}: {last:.500}"
 
 

@@ -14,10 +14,11 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jgrpo.batching.packing import Arrays
 from jgrpo.engines.native.cache import AXES, Cache, table_width, windowed_layers
-from jgrpo.engines.sampling import Sampling
-from jgrpo.models.blocks import Hidden
+from jgrpo.engines.sampling import Sampling, recorded_choices
 from jgrpo.models.decoder import Decoder, Params, apply, output_head
+from jgrpo.models.settings import Hidden
 from jgrpo.ops.attention import KeyValues, Lookup, Pool, copy_pages, paged_attention, write_tokens
+from jgrpo.ops.experts.routing import EXPERT_DTYPE, Routing
 from jgrpo.ops.matmul import linear
 from jgrpo.ops.sampling import Distributions, sample, sample_each
 
@@ -62,6 +63,7 @@ class Burst(NamedTuple):
     tokens: Int[Array, "S burst"]
     logprobs: Float[Array, "S burst"]
     counts: Int[Array, "S"]
+    experts: Int[Array, "S burst L k"] | None  # Of each input, if the sampler records them.
 
 
 def sampling_model(model: Decoder) -> Decoder:
@@ -129,34 +131,45 @@ def _bundle(sampling: Sampling, rows: Rows) -> int:
 
 def _feed(
     model: Decoder, sampling: Sampling, params: Params, cache: Cache, rows: Rows
-) -> tuple[Hidden, Cache]:
-    """Runs the decoder on the rows' tokens, and writes their keys and values to the cache."""
+) -> tuple[Hidden, Cache, Int[Array, "B Q L k"] | None]:
+    """Runs the decoder on the rows' tokens, and writes their keys and values to the cache.
+
+    It also returns the tokens' experts, if the sampler records them.
+    """
     positions = rows.start[:, None] + jnp.arange(rows.tokens.shape[1])
     bundle = _bundle(sampling, rows)
 
-    def locally(queries: Array, new: KeyValues, pool: Pool, access: _Access) -> tuple[Array, Pool]:
+    def locally(queries: Array, new: KeyValues, sinks: Array, pool: Pool, access: _Access) -> tuple:
         # The fused kernels take only causal masks.
         paging = model.paging if access.is_causal else model.paging._replace(kernel="xla")
         # Writing comes first, so a page may attend to another that the same call fills.
         pool = write_tokens(pool, new, access.page, access.offset)
-        return paged_attention(queries, pool, access.lookup, paging=paging, bundle=bundle), pool
+        attend = functools.partial(paged_attention, paging=paging, bundle=bundle, sinks=sinks)
+        return attend(queries, pool, access.lookup), pool
 
-    def attend(queries: Array, new: KeyValues, context: tuple) -> tuple[Array, Pool]:
-        heads, slots = ("slots", "heads"), ("slots",)
-        sharded = model.layout.on_each_device(locally, (heads, heads, AXES, slots), (heads, AXES))
-        return sharded(queries, new, *context)
+    def attend(queries: Array, new: KeyValues, sinks: Array | None, context: tuple) -> tuple:
+        heads = "slots", "heads"
+        inputs = heads, heads, ("heads",), AXES, ("slots",)
+        sharded = model.layout.on_each_device(locally, inputs, (heads, AXES))
+        return sharded(queries, new, sinks, *context)
 
     access = functools.partial(_access, rows, positions, sampling, model.paging.page)
     full, within = access(None), access(model.architecture.window)
     windowed = windowed_layers(model, sampling)
     contexts = [(pool, within if i in windowed else full) for i, pool in enumerate(cache)]
-    return apply(model, params, rows.tokens, positions, attend, contexts)
+    routing = Routing(jnp.broadcast_to(rows.active[:, None], positions.shape))
+    inputs = rows.tokens, positions, attend, contexts, None, routing
+    hidden, cache, routes = apply(model, params, *inputs)
+    experts = routes.chosen if routes and sampling.records_experts else None
+    return hidden, cache, model.layout.place(experts)
 
 
 @functools.partial(jax.jit, static_argnames=("model", "sampling"), donate_argnames="cache")
-def prefill(model: Decoder, sampling: Sampling, params: Params, cache: Cache, rows: Rows) -> Cache:
+def prefill(
+    model: Decoder, sampling: Sampling, params: Params, cache: Cache, rows: Rows
+) -> tuple[Cache, Int[Array, "B Q L k"] | None]:
     """Fills a page for each active row. A page's tokens past the sequence's end are junk."""
-    return _feed(model, sampling, params, cache, rows)[1]
+    return _feed(model, sampling, params, cache, rows)[1:]
 
 
 @functools.partial(jax.jit, static_argnames=("model", "windowed"), donate_argnames="cache")
@@ -216,7 +229,7 @@ def decode(
 
     def advance(state: tuple) -> tuple:
         step, cache, rows, burst = state
-        hidden, cache = _feed(model, sampling, params, cache, rows)
+        hidden, cache, experts = _feed(model, sampling, params, cache, rows)
         logits = linear(layout.place(hidden[:, 0], "logit_rows"), head, model.dtype)
         logits = layout.place(logits, "logit_rows", "vocabulary")
         logits = layout.place(layout.place(logits, "logit_rows", "halfway"), "slots")
@@ -226,13 +239,17 @@ def decode(
             burst.tokens.at[:, step].set(tokens),
             burst.logprobs.at[:, step].set(logprobs),
             burst.counts + rows.active,
+            jax.tree.map(lambda so_far, x: so_far.at[:, step].set(x[:, 0]), burst.experts, experts),
         )
         ended = jnp.isin(tokens, jnp.asarray(sampling.eos_ids, jnp.int32))
         active = rows.active & ~ended & (now.generated + 1 < slots.limit)
         rows = rows._replace(active=active, tokens=tokens[:, None], start=rows.start + active)
         return step + 1, cache, rows, burst
 
-    shape = (len(slots.limit), BURST)
-    burst = Burst(jnp.zeros(shape, jnp.int32), jnp.zeros(shape), jnp.zeros_like(slots.limit))
+    shape, recorded = (len(slots.limit), BURST), recorded_choices(model, sampling)
+    chosen = jnp.zeros((*shape, *recorded), EXPERT_DTYPE) if recorded else None
+    burst = Burst(
+        jnp.zeros(shape, jnp.int32), jnp.zeros(shape), jnp.zeros_like(slots.limit), chosen
+    )
     _, cache, _, burst = jax.lax.while_loop(proceed, advance, (0, cache, slots.rows, burst))
     return layout.place(cache, *AXES), layout.place(burst)

@@ -8,9 +8,10 @@ import numpy as np
 
 from jgrpo.engines.endings import find_stop, text_of
 from jgrpo.engines.native import cache, decoding, inputs
+from jgrpo.engines.native.routes import RoutePages
 from jgrpo.engines.native.scheduler import Draft, Scheduler
 from jgrpo.engines.protocol import Options, Request, Response, Result
-from jgrpo.engines.sampling import Sampling
+from jgrpo.engines.sampling import Sampling, recorded_choices
 from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.hf.tokenizer import Tokenizer
 from jgrpo.models.hf.weights import narrow_params
@@ -102,6 +103,10 @@ class _Batch:
             burst=decoding.BURST,
             chunk=decoding.prefill_chunk(model),
         )
+        self._routes = None
+        if choices := recorded_choices(model, sampling):
+            pages = cache.page_counts(model, sampling).full
+            self._routes = RoutePages(layout.replicas, pages, (model.paging.page, *choices))
         self._groups: dict[int, list[Response]] = {}  # By request id, until the request ends.
         self._finished: list[Result] = []
 
@@ -124,7 +129,9 @@ class _Batch:
                     raise ValueError(
                         f"request {request.id} has an unfinished response at its limit"
                     )
-                self.scheduler.add(Draft(request, index, limit, *so_far))
+                self.scheduler.add(
+                    Draft(request, index, limit, *so_far, bytearray(response.experts))
+                )
         self._collect(request.id)
 
     def precompile(self) -> None:
@@ -136,13 +143,8 @@ class _Batch:
 
     def advance(self) -> list[Result]:
         """Starts waiting responses, decodes a burst, and returns the requests that are finished."""
-        work = self.scheduler.schedule()
+        self._schedule()
         model, sampling, replicas = self._model, self._sampling, self.scheduler.replicas
-        for rows in inputs.prefill_chunks(model, sampling, replicas):
-            self._cache = decoding.prefill(model, sampling, self._params, self._cache, rows)
-        if any(copies for _, copies in work):
-            self._copy()
-
         busy = len(self.scheduler.running)
         width = min(n for n in [self._sampling.slots, *self._narrower] if n >= busy)
         # The burst ends early once waiting responses could start, or else once fewer slots do.
@@ -158,9 +160,10 @@ class _Batch:
         slots = decoding.idle_slots(model, sampling, width)
         for slot, replica, draft in seated:
             inputs.seat(slots, slot, draft, replica.table, sampling)
-        tokens, logprobs, counts = self._decode(slots, min_active)
+        tokens, logprobs, counts, experts = self._decode(slots, min_active)
         for slot, replica, draft in seated:
             count = counts[slot]
+            draft.experts += b"" if experts is None else experts[slot, :count].tobytes()
             if self._extend(draft, tokens[slot, :count].tolist(), logprobs[slot, :count].tolist()):
                 replica.stop(draft)
         finished, self._finished = self._finished, []
@@ -172,6 +175,18 @@ class _Batch:
             if draft.has_grown:
                 self._record(draft, len(draft.tokens), "abort")
         return self._finished + [Result(*group) for group in self._groups.items()]
+
+    def _schedule(self) -> None:
+        """Lets the scheduler start responses, and fills the pages that they need."""
+        work, replicas, prefilled = self.scheduler.schedule(), self.scheduler.replicas, []
+        for rows in inputs.prefill_chunks(self._model, self._sampling, replicas):
+            given = self._params, self._cache, rows
+            self._cache, experts = decoding.prefill(self._model, self._sampling, *given)
+            prefilled.append(experts)
+        if any(copies for _, copies in work):
+            self._copy()
+        if self._routes:
+            self._routes.follow(replicas, prefilled)
 
     def _copy(self) -> None:
         pairs = inputs.page_copies(self._sampling, self.scheduler.replicas)
@@ -219,6 +234,8 @@ class _Batch:
         versions = [*before.versions, *[self._engine.version] * (length - len(before.versions))]
         text = text_of(self._engine.tokenizer, tokens, self._sampling.eos_ids)
         response = Response(tokens, logprobs, reason, text, versions, before.replies)
+        kept = len(draft.experts) // draft.position * (len(draft.request.prompt) - 1 + length)
+        response = response._replace(experts=bytes(draft.experts[:kept]))
         self._groups[draft.request.id][draft.index] = response
 
     def _collect(self, number: int) -> None:

@@ -28,6 +28,7 @@ class Draft:
     limit: int  # The most tokens that it may have.
     tokens: list[int]
     logprobs: list[float]
+    experts: bytearray = dataclasses.field(default_factory=bytearray)  # As in `Response`.
     chain: Chain = dataclasses.field(default_factory=Chain)  # Empty unless it is running.
 
     @property

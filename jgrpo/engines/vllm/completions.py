@@ -1,8 +1,10 @@
 """Sampling groups of responses through vLLM's `/v1/completions`."""
 
 import asyncio
+import base64
 import concurrent.futures
 import dataclasses
+import io
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -14,6 +16,7 @@ from jgrpo.engines.protocol import Request, Response, Result
 from jgrpo.engines.vllm.fleet import Fleet
 from jgrpo.engines.vllm.member import Member
 from jgrpo.engines.vllm.server import Server, ServerError, reading
+from jgrpo.ops.experts.routing import EXPERT_DTYPE
 from jgrpo.ops.sampling import Distribution
 
 _ROUTE = "/v1/completions"
@@ -42,6 +45,7 @@ class Completer:
     max_new_tokens: int
     stop: Sequence[str] = ()
     seed: int = 0
+    records_experts: bool = False
 
     def submit(
         self, request: Request, only: Member | None = None
@@ -84,7 +88,25 @@ class Completer:
         with reading(_ROUTE):
             choices = sorted(reply["choices"], key=lambda choice: choice["index"])
             for index, choice in list(zip(indices, choices, strict=True)):
-                responses[index] = self._joined(before, choice, limit, stop)
+                response = self._joined(before, choice, limit, stop)
+                if self.records_experts and choice["token_ids"]:
+                    inputs = len(request.prompt) + len(response.tokens) - 1
+                    experts = self._experts(choice["routed_experts"], inputs)
+                    experts = before.experts + experts[len(before.experts) :]
+                    response = response._replace(experts=experts)
+                responses[index] = response
+
+    def _experts(self, encoded: str | None, inputs: int) -> bytes:
+        """The experts of the first `inputs` tokens, as `Response` holds them."""
+        experts = self.fleet.required.architecture.experts
+        assert experts
+        if not encoded:
+            raise ValueError("it has no routed_experts")
+        routes = np.load(io.BytesIO(base64.b64decode(encoded)))[:inputs, list(experts.layers)]
+        in_range = ((routes >= 0) & (routes < experts.count)).all()
+        if routes.shape != (inputs, *experts.choices) or not in_range:
+            raise ValueError("its routed_experts do not suit the model and the tokens")
+        return routes.astype(EXPERT_DTYPE).tobytes()
 
     def _joined(
         self, before: Response, choice: dict[str, Any], limit: int, strings: Sequence[str]

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from jgrpo.engines.vllm.requirements import Requirements
 from jgrpo.engines.vllm.server import Server
 from jgrpo.engines.vllm.sync_folder import SyncFolder
 from jgrpo.models.decoder import Params
+from jgrpo.models.hf.experts import as_published
 from jgrpo.models.hf.names import file_naming
 from jgrpo.models.lora import merged
 from jgrpo.system import RunError, hosts, os_errors_as
@@ -92,7 +94,7 @@ class VllmEngine:
 
     def sampler(self, sampling: Sampling, seed: int) -> "VllmSampler":
         settings = sampling.distribution, sampling.max_new_tokens, self.stop, seed
-        return VllmSampler(self, lambda: Completer(self.fleet, *settings))
+        return VllmSampler(self, lambda: Completer(self.fleet, *settings, sampling.records_experts))
 
     def take_metrics(self) -> dict[str, float]:
         def measure() -> dict[str, float]:
@@ -108,20 +110,22 @@ class VllmEngine:
         return times | hosts.from_leader(measure)
 
     def _write(self, params: Params, version: int, dtype: np.dtype) -> None:
-        tensors: dict[str, Any] = {}
-
-        def flush() -> None:
-            hosts.from_leader(lambda: self.fleet.sync_folder.add(version, tensors, dtype))
-            tensors.clear()
-
+        leaves: dict[tuple[str, ...], Any] = {}
         size, naming = 0, file_naming(self.required.architecture.has_vision_tower)
-        for path, x in merged(params, self.lora_scale):
+
+        def save() -> None:
+            tensors = {naming.of(path): x for path, x in as_published(leaves, dtype)}
+            self.fleet.sync_folder.add(version, tensors, dtype)
+
+        # A layer stays in one file, since some of its experts' tensors may have to be joined.
+        for _, layer in itertools.groupby(merged(params, self.lora_scale), lambda at: at[0][0]):
             if size >= _FILE_BYTES:
-                flush()
-                size = 0
-            tensors[naming.of(path)] = hosts.to_leader(x.astype(dtype))
-            size += x.size * dtype.itemsize
-        flush()
+                hosts.from_leader(save)
+                leaves, size = {}, 0
+            for path, x in layer:
+                leaves[path] = hosts.to_leader(x.astype(dtype))
+                size += x.size * dtype.itemsize
+        hosts.from_leader(save)
 
     def _send(self, version: int) -> float:
         self.fleet.send(version)

@@ -33,7 +33,8 @@ class LogprobCheck:
     mismatch: Callable[[Params, Sequence[Group]], float]  # Mean |trainer's - server's logprob|.
 
     def sample(self, fleet: Fleet) -> list[ServerSample]:
-        completer = Completer(fleet, self.required.distribution, min(_TOKENS, self.max_new_tokens))
+        settings = self.required.distribution, min(_TOKENS, self.max_new_tokens)
+        completer = Completer(fleet, *settings, records_experts=self.required.records_experts)
         requests = [Request(i, p, [Response()] * _RESPONSES) for i, p in enumerate(self.prompts)]
         futures = {m: [completer.submit(r, only=m) for r in requests] for m in fleet.members}
         fleet.wait(lambda: all(future.done() for pending in futures.values() for future in pending))
@@ -48,7 +49,7 @@ class LogprobCheck:
     def _group(self, result: Result) -> Group:
         if result.error:
             raise InputError(f"a request was refused by {result.error}")
-        samples = [Sample(response.tokens, response.logprobs, 0) for response in result.responses]
+        samples = [Sample(r.tokens, r.logprobs, 0, experts=r.experts) for r in result.responses]
         return Group(self.prompts[result.id], samples)
 
     def judge(self, params: Params, sample: ServerSample) -> None:

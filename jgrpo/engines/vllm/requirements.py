@@ -7,7 +7,7 @@ import urllib.parse
 from pathlib import Path
 
 from jgrpo.engines.vllm.server import Server, ServerError, reading
-from jgrpo.models.architecture import Architecture
+from jgrpo.models.architecture import Architecture, is_quantised
 from jgrpo.models.hf.hub import lasting_name
 from jgrpo.models.hf.tokenizer import Tokenizer
 from jgrpo.ops.sampling import Distribution
@@ -16,6 +16,8 @@ from jgrpo.system import InputError, log
 _TEXT = "So 12345 + 67 = 12,412.\n\n  def f(x): return x  # Größe, 数字"
 _NO_KEY = "it wants another API key than VLLM_API_KEY holds"
 _NO_ROUTE = "it lacks routes that need vLLM 0.35 or newer, and VLLM_SERVER_DEV_MODE=1"
+# The trainer sends expanded weights before the first request, so the server need load none.
+_UNQUANTISED = "--hf-overrides", '{"quantization_config": null}', "--load-format", "dummy"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,7 @@ class Requirements:
     revision: str = ""
     trust_remote_code: bool = False
     takes_options: bool = False  # Whether requests may ask for other distributions.
+    records_experts: bool = False
 
     @property
     def arguments(self) -> list[str]:
@@ -40,6 +43,8 @@ class Requirements:
             *["--revision", self.revision] * bool(self.revision),
             *["--trust-remote-code"] * self.trust_remote_code,
             *["--language-model-only"] * self.architecture.has_vision_tower,
+            *["--enable-return-routed-experts"] * self.records_experts,
+            *_UNQUANTISED * is_quantised(self.tokenizer.folder),
         ]
 
     def remedy(self, server: Server) -> str:
@@ -86,6 +91,11 @@ class Requirements:
                 f"its --logprobs-mode is {model['logprobs_mode']}, which are not those of the "
                 "distribution that is sampled"
             )
+        if self.architecture.experts and model["quantization"]:
+            faults.append(f"its experts are in {model['quantization']}, and the trainer's are not")
+        outputs = settings.get("aux_output_config", {})
+        if self.records_experts and not outputs.get("enable_return_routed_experts"):
+            faults.append("it lacks --enable-return-routed-experts, for rollout.replay_experts")
         # `_cannot_see` makes a call fail, which puts a server with several workers out of sync.
         is_single = all(parallel[f"{x}_parallel_size"] == 1 for x in ("tensor", "pipeline", "data"))
         if not is_single:

@@ -1,6 +1,18 @@
 """The model families that jgrpo loads, by `model_type`."""
 
-from jgrpo.models.families import gemma3, llama, mistral, olmo2, olmo3, phi3, qwen2, qwen3, smollm3
+from jgrpo.models.families import (
+    gemma3,
+    gpt_oss,
+    llama,
+    mistral,
+    olmo2,
+    olmo3,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+    smollm3,
+)
 
 FAMILIES = {
     "llama": llama.FAMILY,
@@ -12,6 +24,8 @@ FAMILIES = {
     "smollm3": smollm3.FAMILY,
     "phi3": phi3.FAMILY,
     "gemma3_text": gemma3.FAMILY,
+    "qwen3_moe": qwen3_moe.FAMILY,
+    "gpt_oss": gpt_oss.FAMILY,
 }
 
 # For each `model_type` that has a vision tower, that of its text model.

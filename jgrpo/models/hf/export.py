@@ -14,6 +14,7 @@ from flax import traverse_util
 
 from jgrpo.models.architecture import has_vision_tower
 from jgrpo.models.decoder import Params
+from jgrpo.models.hf.experts import as_published
 from jgrpo.models.hf.hub import JETON_FIELD
 from jgrpo.models.hf.names import file_naming
 from jgrpo.models.hf.text_files import write_json, write_text_files
@@ -69,7 +70,8 @@ def export_model(
     """
     stored = open_tensors(source) if has_vision_tower(source) else {}
     naming = file_naming(bool(stored), stored)
-    text = {naming.of(path): x for path, x in traverse_util.flatten_dict(params).items()}
+    leaves = as_published(traverse_util.flatten_dict(params), jnp.dtype(dtype))
+    text = {naming.of(path): x for path, x in leaves}
     others = {name: f.get_tensor(name) for name, f in stored.items() if not naming.is_text(name)}
     config = _config(params, source, dtype) | (fields or {})
     with whole_folder(target) as folder:
@@ -82,7 +84,8 @@ def export_model(
 
 def _config(params: Params, source: Path, dtype: str) -> dict[str, Any]:
     config = read_json(source / "config.json")
-    for name in (JETON_FIELD, "auto_map"):  # An export holds no modelling code.
+    # An export holds no modelling code, and no quantised tensor.
+    for name in (JETON_FIELD, "auto_map", "quantization_config"):
         config.pop(name, None)
     shared = {"dtype": dtype, "torch_dtype": dtype, "tie_word_embeddings": "lm_head" not in params}
     config |= shared

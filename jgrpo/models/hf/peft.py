@@ -51,7 +51,9 @@ def lora_of(config: LoraConfig, model: Decoder) -> Lora | None:
     names = sorted(name for name, *_ in projections(param_shapes(model)))
     kinds = sorted(set(map(_kind, names)))
     if absent := [target for target in config.targets if target not in kinds]:
-        raise InputError(f"lora.targets: this model has no {absent[0]}, but {', '.join(kinds)}")
+        where = " outside its experts, which take no adapters" * bool(model.architecture.experts)
+        cause = f"this model has no {absent[0]}{where}, but {', '.join(kinds)}"
+        raise InputError(f"lora.targets: {cause}")
     chosen = [name for name in names if _kind(name) in (config.targets or kinds)]
     if not config.adapter:
         alpha = config.alpha or 2.0 * config.rank

@@ -14,12 +14,14 @@ from jax.typing import DTypeLike
 
 from jgrpo.models.architecture import Architecture, has_vision_tower
 from jgrpo.models.decoder import Decoder, Params, init_params
+from jgrpo.models.hf.experts import is_stack, stored_stack
 from jgrpo.models.hf.names import file_naming
 from jgrpo.models.layout import device_bytes
 from jgrpo.system import InputError, log
 from jgrpo.system.userfiles import read_json
 
 INDEX = "model.safetensors.index.json"
+_KINDS = {"floats": ("F64", "F32", "F16", "BF16"), "bytes": ("U8",)}
 
 
 @functools.cache
@@ -27,10 +29,15 @@ def float32_shapes(architecture: Architecture) -> Params:
     return jax.eval_shape(lambda: init_params(architecture, jax.random.key(0)))
 
 
+def _is_matrix(path: tuple, x: Any) -> bool:
+    """Whether a parameter may be held in 16 bits. A router multiplies in float32."""
+    return x.ndim > 1 and path[-2].key not in ("gate", "router")
+
+
 def param_shapes(model: Decoder, matrix_dtype: DTypeLike = jnp.float32) -> Params:
     """The parameter tree, with shapes and shardings in place of arrays. Vectors are float32."""
-    shapes = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, matrix_dtype if x.ndim == 2 else x.dtype),
+    shapes = jax.tree.map_with_path(
+        lambda at, x: jax.ShapeDtypeStruct(x.shape, matrix_dtype if _is_matrix(at, x) else x.dtype),
         float32_shapes(model.architecture),
     )
     return model.layout.describe_params(shapes)
@@ -59,9 +66,10 @@ def check_tensor(
 ) -> None:
     stored = file.get_slice(name)
     shape, kind = tuple(stored.get_shape()), stored.get_dtype()
-    if shape != like.shape or kind not in ("F64", "F32", "F16", "BF16"):
+    needed = "bytes" if like.dtype == np.uint8 else "floats"
+    if shape != like.shape or kind not in _KINDS[needed]:
         raise InputError(
-            f"{folder}: {name} is {kind} {shape}, but the config needs floats of {like.shape}"
+            f"{folder}: {name} is {kind} {shape}, but the config needs {needed} of {like.shape}"
         )
 
 
@@ -89,11 +97,11 @@ def fingerprint(folder: Path, pattern: str) -> str:
     return digest.hexdigest()
 
 
-def _is_rounded(file: safetensors.safe_open, name: str, like: jax.ShapeDtypeStruct) -> bool:
+def _is_rounded(source: Any, like: jax.ShapeDtypeStruct) -> bool:
     """Whether casting the tensor to `like.dtype` changes it, judging by its first row."""
     if like.dtype == jnp.float32:
         return False
-    row = file.get_slice(name)[:1].astype(np.float32)
+    row = source[:1].astype(np.float32)
     return bool((row.astype(like.dtype) != row).any())
 
 
@@ -102,7 +110,7 @@ def load_params(folder: Path, shapes: Params, *, may_round: bool = False) -> Par
     files, flat = open_tensors(folder), traverse_util.flatten_dict(shapes)
     naming = file_naming(has_vision_tower(folder), files)
     files = {name: file for name, file in files.items() if naming.is_text(name)}
-    wanted = {naming.of(path): like for path, like in flat.items()}
+    wanted = {naming.of(path): like for path, like in flat.items() if not is_stack(path)}
     if missing := sorted(wanted.keys() - files.keys()):
         raise InputError(f"{folder} lacks {len(missing)} of the model's tensors: {missing[0]}, ...")
     head, table = (naming.of((name, "weight")) for name in ("lm_head", "embed_tokens"))
@@ -110,16 +118,29 @@ def load_params(folder: Path, shapes: Params, *, may_round: bool = False) -> Par
         copy = files.pop(head).get_tensor(head)
         if not np.array_equal(copy, files[table].get_tensor(table)):
             raise InputError(f"{folder}: tie_word_embeddings is set, but {head} differs")
-    # Old Llama files store the RoPE frequencies, which the config implies.
-    if extra := sorted(n for n in files.keys() - wanted if not n.endswith("rotary_emb.inv_freq")):
-        raise InputError(f"{folder} has tensors that its config.json does not use: {extra[0]}, ...")
-    for name, like in wanted.items():
-        check_tensor(files[name], name, like, folder)
-    if not may_round and any(_is_rounded(files[name], name, like) for name, like in wanted.items()):
-        log.warning("the weights in %s are rounded to bfloat16; see lora.base_dtype", folder)
+    unused = set(files)
 
-    arrays = (read_tensor(files[name], name, like) for name, like in wanted.items())
-    return traverse_util.unflatten_dict(dict(zip(flat, arrays, strict=True)))
+    def claim(name: str, shape: tuple[int, ...], is_bytes: bool = False) -> Any:
+        if name not in files:
+            raise InputError(f"{folder} lacks some of the model's tensors: {name}, ...")
+        like = jax.ShapeDtypeStruct(shape, np.uint8 if is_bytes else np.float32)
+        check_tensor(files[name], name, like, folder)
+        unused.discard(name)
+        return files[name].get_slice(name)
+
+    def source_of(path: tuple[str, ...]) -> Any:
+        if not is_stack(path):
+            return claim(naming.of(path), flat[path].shape)
+        shape, has_bias = flat[*path[:-1], "weight"].shape, (*path[:-1], "bias") in flat
+        return stored_stack(naming.of(path), shape, files, claim, has_bias=has_bias)
+
+    sources = {path: source_of(path) for path in flat}
+    # Old Llama files store the RoPE frequencies, which the config implies.
+    if extra := sorted(name for name in unused if not name.endswith("rotary_emb.inv_freq")):
+        raise InputError(f"{folder} has tensors that its config.json does not use: {extra[0]}, ...")
+    if not may_round and any(_is_rounded(sources[path], like) for path, like in flat.items()):
+        log.warning("the weights in %s are rounded to bfloat16; see lora.base_dtype", folder)
+    return traverse_util.unflatten_dict({at: to_mesh(sources[at], x) for at, x in flat.items()})
 
 
 def narrow_params(params: Params, dtype: DTypeLike) -> Params:
@@ -130,7 +151,7 @@ def narrow_params(params: Params, dtype: DTypeLike) -> Params:
     if jnp.dtype(dtype) == jnp.float32:
         return params
     tree = {"lm_head": params["embed_tokens"]} | params
-    narrow = jax.tree.map(lambda x: x.astype(dtype) if x.ndim == 2 else x, tree)
+    narrow = jax.tree.map_with_path(lambda at, x: x.astype(dtype) if _is_matrix(at, x) else x, tree)
     return narrow | {"embed_tokens": params["embed_tokens"]}
 
 

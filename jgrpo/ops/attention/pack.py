@@ -12,6 +12,7 @@ from jgrpo.ops.attention import blockwise, cudnn, fused
 from jgrpo.ops.attention.tiles import KeyValues, Mask, Window
 
 _BLOCKS = {"xla": 256, "tpu": 512, "cudnn": 1024}
+_NEVER = 2**31 - 1  # The position at which a sink leaves the window.
 _VECTOR = 16  # A product is fastest if its width fills whole vector registers.
 
 
@@ -27,13 +28,47 @@ def pack_attention(
     visible_until: Int[Array, "B T"],
     window: Window | None = None,
     *,
+    sinks: Float[Array, "K R"] | None = None,
     kernel: Kernel = Kernel(),
 ) -> Float[Array, "B K R T D"]:
     """Attends query `q` to the keys `k` with `k <= q < visible_until[k]`; zeros if it has none.
 
-    With a `window`, the key must also lie within it.
+    With a `window`, the key must also lie within it. A head's sink is one more score in each of
+    its softmaxes, with no value.
     """
-    length, size = queries.shape[-2:]
+    size, mask = queries.shape[-1], Mask(visible_until, window)
+    if sinks is None:
+        return _in_blocks(kernel, queries * size**-0.5, memory, mask)
+    inputs = _with_sink_token(sinks, queries * size**-0.5, memory, mask)
+    return _in_blocks(kernel, *inputs)[..., 1:, :size]
+
+
+def _with_sink_token(
+    sinks: Float[Array, "K R"], queries: Float[Array, "B K R T D"], memory: KeyValues, mask: Mask
+) -> tuple[Array, KeyValues, Mask]:
+    """Turns the sinks into a first token that all others see, so no kernel need know of them.
+
+    Heads get one more dimension. There, each query holds its sink and only that token's key a 1.
+    """
+
+    def grown(x: Array) -> Array:
+        return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(1, 0), (0, 1)])
+
+    def led_by(x: Int[Array, "B T"], first: int) -> Int[Array, "B T+1"]:
+        return jnp.pad(x, [(0, 0), (1, 0)], constant_values=first)
+
+    keys, values = map(grown, memory)
+    queries = grown(queries).at[..., -1].set(sinks[..., None])
+    until, window = led_by(mask.visible_until + 1, queries.shape[-2]), mask.window
+    window = window and Window(led_by(window.positions, 0), led_by(window.expiries, _NEVER))
+    return queries, KeyValues(keys.at[..., 0, -1].set(1), values), Mask(until, window)
+
+
+def _in_blocks(
+    kernel: Kernel, queries: Float[Array, "B K R T D"], memory: KeyValues, mask: Mask
+) -> Float[Array, "B K R T D"]:
+    """Pads the inputs to the sizes that the kernel takes. The queries are already scaled."""
+    (length, size), (visible_until, window) = queries.shape[-2:], mask
     block = kernel.block or _BLOCKS[kernel.name]
     multiple = 8 if kernel.name == "cudnn" else 1
     if kernel.name != "tpu":  # The others take any block size, so split the length evenly.
@@ -47,7 +82,7 @@ def pack_attention(
     # Padding repeats the last position. A lower one would make its block read more tiles.
     window = jax.tree.map(lambda x: jnp.pad(x, widths, mode="edge"), window)
     mask = Mask(jnp.pad(visible_until, widths), window)
-    inputs = pad(queries * size**-0.5), jax.tree.map(pad, memory), mask
+    inputs = pad(queries), jax.tree.map(pad, memory), mask
     if kernel.name == "cudnn":
         mixed = cudnn.attend(*inputs, block=block)
     else:

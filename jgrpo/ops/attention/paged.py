@@ -32,19 +32,24 @@ def paged_attention(
     *,
     paging: Paging,
     bundle: int = 1,
+    sinks: Float[Array, "K R"] | None = None,
 ) -> Float[Array, "B K R Q D"]:
     """Attends each row's queries to the cached tokens that `lookup` gives them.
 
     The fused kernels take only causal masks, with `since` 0. Except on a TPU, shared pages are read
-    once for up to `bundle` neighbouring rows.
+    once for up to `bundle` neighbouring rows. The TPU's kernel takes no `sinks`.
     """
     rows, _, _, length, size = queries.shape
     queries *= size**-0.5
     if paging.kernel == "tpu":
+        assert sinks is None
         return paged_kernels.on_tpu(queries, pool, lookup, paging)
     plain = paging._replace(kernel="xla")  # For tiles whose queries differ in what they see.
 
     part = no_keys(queries.shape)
+    if sinks is not None:  # As if each query had seen one key of that score, whose value is 0.
+        peak = jnp.broadcast_to(sinks[..., None, None], part.peak.shape)
+        part = part._replace(peak=peak, mass=jnp.ones_like(peak))
     table, since, until, shared = lookup
     if bundle > 1:
         part = _sweep(plain, pool, queries, _bundles(lookup, bundle, paging.page), part)

@@ -155,7 +155,9 @@ class GrpoBuilder(Builder[GrpoSetup]):
         if isinstance(self.engine, NativeEngine):
             for sampling in reversed(samplings_of(self.config, self.setup).values()):
                 yield from sampling_calls(self.engine.model, sampling, residents.params)
-        yield from update_calls(self.setup, residents, self.config.trainer)
+        # An accelerator would idle for a minute when a short micro-batch first came up.
+        is_early = self.setup.model.layout.device.platform != "cpu"
+        yield from update_calls(self.setup, residents, self.config.trainer, every_length=is_early)
 
     def learner(self, pretrained: Pretrained, steps_done: int) -> _Learner:
         config, setup = self.config, self.setup

@@ -36,7 +36,7 @@ def engine_for(
 
     def mismatch(params: Params, groups: Sequence[Group]) -> float:
         packer = Packer.plain(length=setup.pack_length, rows=setup.microbatch_rows)
-        total = 0.0
+        packer, total = packer._replace(choices=setup.policy.replayed), 0.0
         for packs in PackFeed(setup.model.layout, packer).microbatches(groups):
             logprobs = score(setup.policy, params, packs).logprobs
             total += float(jnp.abs(logprobs - packs.sampler_logprobs).sum())
@@ -52,6 +52,7 @@ def engine_for(
         dtype=jnp.dtype(setup.model.dtype).name,
         trust_remote_code=config.model.trust_remote_code,
         takes_options=setup.sampling.takes_options,
+        records_experts=setup.sampling.records_experts,
     )
     prompts = [problem.tokens for problem in setup.train[:_CHECK_PROMPTS]]
     prompts = prompts or setup.tokenizer.encode(["1 + 2 ="], add_special_tokens=True)

@@ -16,7 +16,7 @@ from jgrpo.data.loading import warn_about
 from jgrpo.data.mixture import Mixture
 from jgrpo.data.problem import Problem
 from jgrpo.data.rows.style import Style
-from jgrpo.engines.sampling import Sampling, Sizer, distribution_of, round_up
+from jgrpo.engines.sampling import Sampling, Sizer, distribution_of, recorded_choices, round_up
 from jgrpo.learner.gradient import PolicyModel
 from jgrpo.models.architecture import Architecture
 from jgrpo.models.decoder import Decoder
@@ -62,7 +62,8 @@ class GrpoSetup(RunSetup):
 
     @property
     def policy(self) -> PolicyModel:
-        return PolicyModel(self.model, self.sampling.distribution, self.logit_chunk)
+        replayed = recorded_choices(self.model, self.sampling)
+        return PolicyModel(self.model, self.sampling.distribution, self.logit_chunk, replayed)
 
     @property
     def longest_sequence(self) -> int:
@@ -106,6 +107,7 @@ def make_setup(
     )
     if config.atropos.url:
         sampling = dataclasses.replace(sampling, takes_options=True, max_prompts=sampling.slots)
+    sampling = dataclasses.replace(sampling, records_experts=_replays(config, base.model))
     eval_sampling = None
     if held_out:
         eval_sampling = sizer.for_evaluation(config.eval, held_out.longest, len(held_out))
@@ -132,6 +134,18 @@ def make_setup(
     if not config.teacher.name:
         return setup
     return dataclasses.replace(setup, teacher=teacher_of(config, base, setup.longest_sequence))
+
+
+def _replays(config: Config, model: Decoder) -> bool:
+    """Whether the update replays the sampler's choice of experts."""
+    is_wanted = config.rollout.replay_experts
+    if not model.architecture.experts:
+        if not is_wanted:
+            log.warning("rollout.replay_experts has no effect, because the model has no experts")
+        return False
+    if is_wanted and config.atropos.url:
+        log.warning("Atropos's groups do not hold the sampler's experts, so none are replayed")
+    return is_wanted and not config.atropos.url
 
 
 def syntax_of(style: Style, tokenizer: Tokenizer) -> Syntax | None:

@@ -96,6 +96,7 @@ def describe_model(config: Config, setup: ModelSetup) -> str:
         size = sum(x.size for x in jax.tree.leaves(setup.trained_shapes))
         text += f"\nLoRA: rank {lora.rank}, alpha {lora.alpha:g}, {size:,} parameters"
         text += f" on {len(lora.modules)} matrices"
+        text += "; the experts and routers are frozen" * bool(setup.model.architecture.experts)
     return text
 
 

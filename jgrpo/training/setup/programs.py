@@ -40,12 +40,23 @@ def sampling_calls(model: Decoder, sampling: Sampling, params: Params) -> Iterat
     yield Call("prefill", decoding.prefill, (model, sampling, params, pools, rows))
 
 
-def update_calls(setup: GrpoSetup, residents: Residents, trainer: TrainerConfig) -> Iterator[Call]:
-    """For packs of full length."""
-    layout, policy, (state, params, *_) = setup.model.layout, setup.policy, residents
-    objective, optimizer = setup.algorithm.objective, setup.algorithm.optimizer
-    packer = Packer.for_updates(length=setup.pack_length, rows=setup.microbatch_rows)
-    packs = layout.describe(packer.shapes[0], "rows")
+def update_calls(
+    setup: GrpoSetup, residents: Residents, trainer: TrainerConfig, *, every_length: bool = False
+) -> Iterator[Call]:
+    """For packs of full length, and with `every_length` for a short last micro-batch too."""
+    layout, state = setup.model.layout, residents.state
+    sizes = {"length": setup.pack_length, "rows": setup.microbatch_rows}
+    shapes = Packer.for_updates(**sizes, choices=setup.policy.replayed).shapes
+    for packs in shapes if every_length else shapes[:1]:
+        yield from _pack_calls(setup, residents, trainer, layout.describe(packs, "rows"))
+    given = setup.algorithm.optimizer, layout, state, state.params, 1.0
+    yield Call("optimizer", apply_gradient, given)
+
+
+def _pack_calls(
+    setup: GrpoSetup, residents: Residents, trainer: TrainerConfig, packs: Any
+) -> Iterator[Call]:
+    policy, objective, (state, params, *_) = setup.policy, setup.algorithm.objective, residents
     logprobs, selects = packs.sampler_logprobs, objective.top_entropy_fraction < 1
     batch = (
         packs,
@@ -58,7 +69,6 @@ def update_calls(setup: GrpoSetup, residents: Residents, trainer: TrainerConfig)
     )
     scale = {"scale": 1.0} if setup.model.dtype == jnp.float16 else None
     yield Call("gradient", accumulator(policy, objective), (params, state.params, *batch), scale)
-    yield Call("optimizer", apply_gradient, (optimizer, layout, state, state.params, 1.0))
     if not trainer.is_on_policy or selects:
         yield Call("old policy", score, (policy, params, packs))
     if residents.reference:

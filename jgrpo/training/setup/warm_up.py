@@ -2,13 +2,14 @@
 
 import concurrent.futures
 import contextlib
+import os
 from collections.abc import Iterable, Iterator
 
 import jax
 
 from jgrpo.training.setup.programs import Call
 
-_THREADS = 2
+_THREADS = max(2, (os.cpu_count() or 1) // 4)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""Mixtures of experts: which experts a token goes to, and computing only those."""
