@@ -29,8 +29,11 @@ class Footprint:
         self._arch, self._fsdp, self._tensor = arch, mesh.shape["fsdp"], mesh.shape["tensor"]
         self._is_lora, self._width = bool(model.lora_scale), jnp.dtype(model.dtype).itemsize
         self._on_cpu = model.layout.device.platform == "cpu"
-        matrices = [x for x in jax.tree.leaves(params["layers.0"]) if x.ndim == 2]
-        self.layer_weights = sum(x.size for x in matrices) / self._tensor
+        leaves = jax.tree.leaves([params[f"layers.{i}"] for i in range(arch.layers)])
+        matrices, stacks = ([x for x in leaves if x.ndim == rank] for rank in (2, 3))
+        # Of a mean layer. Matrices are gathered over the fsdp axis, and stacks of experts are not.
+        self.layer_weights = sum(x.size for x in matrices) / arch.layers / self._tensor
+        self.expert_weights = sum(x.size for x in stacks) / arch.layers / self._tensor / self._fsdp
         self.head_weights = arch.vocab_size * arch.hidden_size / self._tensor
         self._is_cast = max(matrices, key=lambda x: x.size).dtype != model.dtype
 
@@ -40,10 +43,12 @@ class Footprint:
         weights = self._width * self.layer_weights  # A layer's, gathered and rounded for products.
         head = self._head(sizes, length) + self._head_gradient()
         backward = self._backward(tokens) + 4 * self.layer_weights * (not self._is_lora)
+        # A CPU sets out every layer's gradient of the experts at once.
+        stacks = 4 * self.expert_weights * (layers if self._on_cpu else 1) * (not self._is_lora)
         if not sizes.remat:
             kept = self._kept(tokens) + weights * (self._is_cast or self._fsdp > 1)
-            return math.ceil(layers * kept + max(head, backward / 5))
-        backward += weights * (self._fsdp > 1)
+            return math.ceil(layers * kept + max(head, backward / 5 + stacks))
+        backward += weights * (self._fsdp > 1) + stacks
         at_the_start = layers * 4 * tokens * self._arch.hidden_size + max(head, backward)
         if self._is_lora or not self._on_cpu:
             return math.ceil(at_the_start)
@@ -64,9 +69,11 @@ class Footprint:
         """The activations that one layer keeps for the backward pass."""
         arch = self._arch
         queries, keys = arch.heads * arch.head_size, arch.key_heads * arch.head_size
-        split = 2 * arch.mlp_size + 2.5 * queries + 2 * keys + 1.7 * (queries + keys) * arch.qk_norm
-        in_float32 = 3 * arch.hidden_size + split / self._tensor
-        inputs_of_products = 2 * arch.hidden_size + (arch.mlp_size + queries) / self._tensor
+        mlp, sparse = arch.mean_mlp_size, len(arch.sparse_layers) / arch.layers
+        split = 2 * mlp + 2.5 * queries + 2 * keys + 1.7 * (queries + keys) * arch.qk_norm
+        # The experts keep only their input, but that of the whole fsdp group.
+        in_float32 = (3 + sparse * self._fsdp) * arch.hidden_size + split / self._tensor
+        inputs_of_products = 2 * arch.hidden_size + (mlp + queries) / self._tensor
         return tokens * (4 * in_float32 + self._width * inputs_of_products)
 
     def _backward(self, tokens: int) -> float:

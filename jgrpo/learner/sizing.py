@@ -56,10 +56,13 @@ def fastest_sizes(
 def _cost(model: Decoder, footprint: Footprint, sizes: Sizes, length: int, packs: float) -> float:
     """An update's FLOPs, with each byte that it moves counted as the FLOPs that take as long."""
     layers, head = model.architecture.layers * footprint.layer_weights, footprint.head_weights
-    size = sizes.microbatch_size
-    flops = size * length * ((8 if sizes.remat else 6) * layers + 8 * head)
+    size, stacks, active = sizes.microbatch_size, 0.0, 0.0
+    if experts := model.architecture.experts:
+        stacks = model.architecture.layers * footprint.expert_weights
+        active = stacks * model.layout.mesh.shape["fsdp"] * experts.active / experts.count
+    flops = size * length * ((8 if sizes.remat else 6) * (layers + active) + 8 * head)
     # Each micro-batch rounds the weights and adds to their gradient, as each chunk does the head's.
-    moved = 20 * layers + 16 * head * math.ceil(length / sizes.logit_chunk)
+    moved = 20 * (layers + stacks) + 16 * head * math.ceil(length / sizes.logit_chunk)
     microbatches = max(1, (packs + (size - 1) / 2) / size)  # The last is half empty on average.
     microbatches *= _IN_LANES if sizes.lanes > 1 else 1
     return microbatches * (flops + moved * _flops_per_byte(model))

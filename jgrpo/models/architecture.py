@@ -78,6 +78,11 @@ class Architecture:
     def sparse_layers(self) -> tuple[int, ...]:
         return self.experts.layers if self.experts else ()
 
+    @property
+    def mean_mlp_size(self) -> float:
+        """Over all the layers, of which those with experts count as 0."""
+        return self.mlp_size * (1 - len(self.sparse_layers) / self.layers)
+
     def windowed_within(self, length: int) -> tuple[int, ...]:
         """The layers whose window hides a part of a sequence of this many tokens."""
         return self.windowed_layers if self.window and self.window < length else ()

@@ -87,7 +87,7 @@ CONFIGS = {
         "num_experts_per_tok": 2,
         "swiglu_limit": 1.5,  # Low enough to cut off a tiny model's activations.
         "rope_theta": 150000,
-        "rope_scaling": YARN | {"truncate": False},
+        "rope_scaling": YARN | {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False},
         **MIXED,
         **UNTIED,
     },

@@ -7,9 +7,12 @@ import jax.numpy as jnp
 import pytest
 
 from jgrpo.models import kernel_check
+from jgrpo.models.architecture import read_architecture
+from jgrpo.models.decoder import Decoder
 from jgrpo.ops.attention import Kernel
 from jgrpo.system import runtime
 from tests import emulation
+from tests.models import families
 
 
 @pytest.mark.parametrize(
@@ -92,9 +95,11 @@ def test_the_paged_kernel_on_its_hardware(tiny_model):
 
 
 @pytest.mark.gpu
-def test_the_kernel_on_its_hardware(tiny_model):
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_the_kernel_on_its_hardware(tmp_path, family):
     kernel = runtime.attention_kernel("auto", dtype := jnp.bfloat16, jax.devices()[0])
     assert kernel.name != "xla", "this needs a TPU, or an NVIDIA GPU from Ampere on"
-    model = tiny_model[0].clone(kernel=kernel, attention_dtype=dtype)
+    architecture = read_architecture(families.write_config(tmp_path, family))
+    model = Decoder(architecture, kernel=kernel, attention_dtype=dtype)
     agrees, details = kernel_check.try_kernel(model, 2000)
     assert agrees, details

@@ -10,7 +10,7 @@ from jgrpo.ops.attention import Kernel, KeyValues, Window, pack_attention
 from jgrpo.ops.masks import attention_mask
 from jgrpo.ops.rope import rotate, rotation_at
 from tests import emulation
-from tests.tiny import export_for
+from tests.tiny import assert_trees_close, export_for
 
 
 def normal(seed, *shape):
@@ -88,6 +88,29 @@ def test_each_kernel_matches_dense_attention_in_both_passes(kernel, dtype, bound
             both_passes(KERNELS[kernel], dtype, *inputs), expected, strict=True
         ):
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=bound)
+
+
+@emulation.replacing_cudnn()
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_sink_takes_a_share_of_each_softmax_however_far_the_window_has_moved(kernel):
+    (queries, memory, cotangent), window = arrays(0, 90), Window.of(POSITIONS, 7)
+
+    def with_a_column(queries, memory, sinks):
+        visible = attention_mask(GROUP) & (POSITIONS[:, :, None] < window.expiries[:, None])
+        scores = jnp.einsum("bkrqd,bktd->bkrqt", queries, memory.keys) / queries.shape[-1] ** 0.5
+        weights = jnp.exp(scores) * visible[:, None, None]
+        weights /= weights.sum(axis=-1, keepdims=True) + jnp.exp(sinks)[..., None, None]
+        return jnp.einsum("bkrqt,bktd->bkrqd", weights, memory.values)
+
+    def ours(queries, memory, sinks):
+        return pack_attention(queries, memory, GROUP, window, sinks=sinks, kernel=KERNELS[kernel])
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def results(op):
+        result, pull_back = jax.vjp(op, queries, KeyValues(*memory), 2 * normal(3, 2, 2))
+        return result, pull_back(cotangent)
+
+    assert_trees_close(results(ours), results(with_a_column), atol=2e-5)
 
 
 @emulation.replacing_cudnn()

@@ -129,9 +129,14 @@ class Requirements:
             "QKV bias": (r"\(q(?:kv)?_proj\).*bias=(\w+)", arch.qkv_bias),
             "output bias": (r"\(o_proj\).*bias=(\w+)", arch.output_bias),
             "MLP bias": (r"\(down_proj\).*bias=(\w+)", arch.mlp_bias),
-            "last layer": (r"(?s).*[( -](\d+)\): ", arch.layers - 1),
+            "last layer": (r"[( -](\d+)\): ", arch.layers - 1),
         }
+        if not arch.mean_mlp_size:  # Every layer has experts.
+            del patterns["MLP size"], patterns["MLP bias"]
         found = {name: re.search(pattern, text) for name, (pattern, _) in patterns.items()}
+        # Equal layers are listed together, so the last one may be anywhere.
+        layers = re.finditer(patterns["last layer"][0], text)
+        found["last layer"] = max(layers, key=lambda match: int(match[1]), default=None)
         if unknown := [name for name, match in found.items() if not match]:
             log.warning("vLLM at %s does not tell its model's %s", server.url, ", ".join(unknown))
         faults = [

@@ -85,7 +85,8 @@ def check_capacity(config: Config, setup: RunSetup, remedy: str) -> None:
         return
     # The backward pass needs each layer's float32 input, and some layer's MLP activations.
     kept = 1 if setup.model.remat else architecture.layers
-    per_token = 4 * (architecture.layers * architecture.hidden_size + kept * architecture.mlp_size)
+    mlps = int(kept * architecture.mean_mlp_size)
+    per_token = 4 * (architecture.layers * architecture.hidden_size + mlps)
     tokens = setup.microbatch_size * setup.pack_length
     needs = {
         f"a micro-batch of {tokens:,} tokens": tokens * per_token // layout.mesh.shape["tensor"]

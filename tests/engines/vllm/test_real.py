@@ -124,14 +124,16 @@ def test_the_weights_move_far_and_the_logprobs_agree(train, server, settings):
     assert_learns_and_agrees(train([server], "num_steps=8", *settings), 1e-3)
 
 
-@pytest.mark.parametrize("family", ["olmo3", "gemma3_text"])
+@pytest.mark.parametrize("family", ["olmo3", "gemma3_text", "qwen3_moe", "gpt_oss"])
 def test_other_families_agree_as_their_weights_move(train, tmp_path_factory, family):
     """vLLM runs Olmo through transformers' code, and Gemma through its own."""
     sizes = {"hidden_size": 128, "head_dim": 32, **families.UNTIED}
+    sizes |= {"swiglu_limit": 7.0} if family == "gpt_oss" else {}  # vLLM's is fixed.
     other = families.write_model(tmp_path_factory.mktemp(family), family, **sizes)
     with contextlib.closing(Served(other, *PROCESSED)) as served:
         settings = "num_steps=3", "rollout.max_new_tokens=24", "optimizer.learning_rate=1e-3"
-        steps = train([served], *settings, model=other)
+        # On a CPU, vLLM does not report its routing.
+        steps = train([served], *settings, "rollout.replay_experts=false", model=other)
     assert all(line["updates/applied"] and line["entropy"] > 0.5 for line in steps)
     assert max(line["mismatch/mean_abs"] for line in steps) < 1e-5
 

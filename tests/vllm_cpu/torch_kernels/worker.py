@@ -106,7 +106,7 @@ def cpu_attention_with_kv_cache(
     *, query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **rest
 ):
     assert rest["causal"] and not rest["softcap"]
-    assert rest["alibi_slopes"] is None and rest["s_aux"] is None
+    assert rest["alibi_slopes"] is None
     lengths = query_start_loc.diff()
     _, key_heads, block, size = key_cache.shape
     # Requests with the same number of new tokens are computed together.
@@ -122,12 +122,37 @@ def cpu_attention_with_kv_cache(
         if (window := rest["sliding_window"]) > 0:
             mask &= torch.arange(keys.shape[2]) > positions[:, None, :, None] - window
         queries = query[places].transpose(1, 2)
-        if new == 1:  # Treats the query heads that share a key head as rows of one query.
+        if (
+            sinks := rest["s_aux"]
+        ) is not None:  # One more key of zeros, with the sink as its bias.
+            keys, values = (torch.nn.functional.pad(x, (0, 0, 0, 1)) for x in (keys, values))
+            bias = torch.where(mask, 0.0, -torch.inf).expand(-1, len(sinks), -1, -1)
+            mask = torch.cat([bias, sinks[:, None, None].expand(*bias.shape[:3], 1)], dim=-1)
+        elif new == 1:  # Treats the query heads that share a key head as rows of one query.
             queries = queries.reshape(len(requests), key_heads, -1, size)
         result = torch.nn.functional.scaled_dot_product_attention(
-            queries, keys, values, mask, scale=scale, enable_gqa=new > 1
+            queries, keys, values, mask, scale=scale, enable_gqa=True
         )
         output[places] = result.reshape(len(requests), -1, new, size).transpose(1, 2)
+
+
+@kernel
+def cpu_prepack_moe_weight(weight, _isa):
+    return weight.clone()
+
+
+@kernel
+def cpu_fused_moe(out, x, gate_up, down, gate_up_bias, down_bias, gates, chosen, activation, *_):
+    y = torch.einsum("nh,nkoh->nko", x, gate_up[chosen])
+    if activation == "swigluoai":
+        y += gate_up_bias[chosen]
+        gate, up = y[..., ::2].clamp(max=7), y[..., 1::2].clamp(-7, 7)
+        y = gate * torch.sigmoid(1.702 * gate) * (up + 1)
+    else:
+        gate, up = y.chunk(2, dim=-1)
+        y = torch.nn.functional.silu(gate) * up
+    y = torch.einsum("nki,nkhi->nkh", y, down[chosen])
+    out[:] = ((y if down_bias is None else y + down_bias[chosen]) * gates[..., None]).sum(dim=1)
 
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
