@@ -154,7 +154,7 @@ def _loss(
     metrics["mismatch/mean_abs"] = per_token(jnp.abs(before - sampler))
     shares: Shares = {name: share / coverage for name, share in metrics.items()}
     if routes and (experts := policy.model.architecture.experts):
-        shares["experts"] = Load.of(routes, count=experts.count)
+        shares["experts"] = Load.of(routes, count=experts.total)
     return shares | {"loss": loss}
 
 

@@ -59,7 +59,7 @@ def _cost(model: Decoder, footprint: Footprint, sizes: Sizes, length: int, packs
     size, stacks, active = sizes.microbatch_size, 0.0, 0.0
     if experts := model.architecture.experts:
         stacks = model.architecture.layers * footprint.expert_weights
-        active = stacks * model.layout.mesh.shape["fsdp"] * experts.active / experts.count
+        active = stacks * model.layout.mesh.shape["fsdp"] * experts.active / experts.total
     flops = size * length * ((8 if sizes.remat else 6) * (layers + active) + 8 * head)
     # Each micro-batch rounds the weights and adds to their gradient, as each chunk does the head's.
     moved = 20 * (layers + stacks) + 16 * head * math.ceil(length / sizes.logit_chunk)

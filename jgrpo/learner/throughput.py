@@ -52,7 +52,7 @@ class FlopCounter:
         arch = model.architecture
         layers = sum(rows * columns for *_, (rows, columns) in projections(param_shapes(model)))
         if experts := arch.experts:
-            routed = experts.count + 3 * experts.active * experts.size
+            routed = experts.total + 3 * experts.active * experts.size
             layers += len(experts.layers) * routed * arch.hidden_size
         head, is_lora = arch.vocab_size * arch.hidden_size, "embed_tokens" not in trained
         # A weight costs 2 FLOPs each for the forward pass, the input gradient and its own gradient.

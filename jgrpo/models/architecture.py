@@ -96,9 +96,9 @@ def read_architecture(folder: Path) -> Architecture:
         raise InputError(f"{path}: num_key_value_heads must divide num_attention_heads")
     switches = family.switches(config)
     _check_windows(config, switches, path)
-    if (experts := switches.get("experts")) and not experts.active <= experts.count < 2**15:
+    if (experts := switches.get("experts")) and not experts.active <= experts.total < 2**15:
         raise InputError(
-            f"{path}: the number of experts ({experts.count}) must be at least "
+            f"{path}: the number of experts ({experts.total}) must be at least "
             f"num_experts_per_tok ({experts.active}), and below {2**15:,}"
         )
 
@@ -147,7 +147,7 @@ def log_caveats(folder: Path, key: str, *, is_float16: bool) -> None:
     if has_vision_tower(folder):
         log.info("%s has a vision tower; only its text model is used", key)
     if is_quantised(folder):
-        log.info("%s has experts in MXFP4; they are expanded, and stay so in any export", key)
+        log.info("%s has experts in MXFP4; they are expanded, as those of any export will be", key)
 
 
 def _read_config(path: Path) -> tuple[Family, Any]:

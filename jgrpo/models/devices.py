@@ -42,7 +42,7 @@ def misfit(shape: Shape, architecture: Architecture) -> str | None:
     if len(architecture.sparse_layers) < architecture.layers:
         sizes.insert(1, ("mesh.tensor", shape.tensor, "intermediate_size", architecture.mlp_size))
     if experts := architecture.experts:
-        sizes.append(("mesh.fsdp", shape.fsdp, "number of experts", experts.count))
+        sizes.append(("mesh.fsdp", shape.fsdp, "number of experts", experts.total))
         sizes.append(("mesh.tensor", shape.tensor, "experts' MLP size", experts.size))
     for axis, parts, name, size in sizes:
         if size % parts:

@@ -6,6 +6,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -41,7 +42,7 @@ class Stacks(nn.Module):
 
     @nn.compact
     def __call__(self, hidden: int) -> dict[str, dict[str, Array]]:
-        count, size = self.experts.count, self.experts.size
+        count, size = self.experts.total, self.experts.size
         shapes = dict.fromkeys(("gate_proj", "up_proj"), (count, size, hidden))
         shapes["down_proj"] = count, hidden, size
         return {
@@ -73,7 +74,7 @@ class SparseMLP(nn.Module):
     @nn.compact
     def __call__(self, x: Hidden, routing: Routing) -> tuple[Hidden, Routes]:
         experts, layout = self.experts, self.settings.layout
-        router = Affine((experts.count, x.shape[-1]), experts.has_bias, name=experts.router)()
+        router = Affine((experts.total, x.shape[-1]), experts.has_bias, name=experts.router)()
         # In 16 bits, rounding would decide between experts whose scores are close.
         logits = linear(x, router["weight"], jnp.float32) + router.get("bias", 0)
         gates, routes = route(logits, routing, active=experts.active, normalises=experts.normalises)
@@ -81,33 +82,34 @@ class SparseMLP(nn.Module):
         stacks = Stacks(experts, name="experts")(x.shape[-1])
         if experts.has_bias:  # Every tensor shard adds it to its part of the sum.
             stacks["down_proj"]["bias"] /= layout.mesh.shape["tensor"]
-        weights, structure = jax.tree.flatten(stacks)
-        axes = jax.tree.map_with_path(lambda at, y: EXPERT_MATRICES[at[0].key][: y.ndim], stacks)
+        weights = flatten_dict(stacks)
+        axes = [EXPERT_MATRICES[name][: y.ndim] for (name, _), y in weights.items()]
         rows = "logit_rows" if len(x) > 1 else None
         on_each_device = layout.on_each_device(
-            functools.partial(self._own_part, structure),
-            (*[(rows,)] * 3, ("experts",), *structure.flatten_up_to(axes)),
+            functools.partial(self._own_part, list(weights)),
+            (*[(rows,)] * 3, ("experts",), *axes),
             (("expert_shards", rows),),
         )
-        (parts,) = on_each_device(x, gates, routes.chosen, jnp.arange(experts.count), *weights)
+        numbers = jnp.arange(experts.total)
+        (parts,) = on_each_device(x, gates, routes.chosen, numbers, *weights.values())
         return layout.place(parts.sum(axis=0), "rows", None, "stream"), layout.place(routes, "rows")
 
     @nn.nowrap
     def _own_part(
         self,
-        structure: jax.tree_util.PyTreeDef,
+        paths: list[tuple[str, str]],
         x: Hidden,
         gates: Float[Array, "B T k"],
         chosen: Int[Array, "B T k"],
         held: Int[Array, "local"],
         *weights: Array,
     ) -> tuple[Float[Array, "1 B T hidden"]]:
+        """One device's part of the output. `held` has the numbers of its experts."""
         settings, experts = self.settings, self.experts
         tokens = [y.reshape(-1, y.shape[-1]) for y in (x, gates, chosen - held[0])]
         on_cpu = settings.layout.device.platform == "cpu"
-        tiling = Tiling.of(queue=gates.size / experts.count, held=len(held), on_cpu=on_cpu)
+        tiling = Tiling.of(queue=gates.size / experts.total, held=len(held), on_cpu=on_cpu)
         expert = functools.partial(_expert, experts, settings.dtype)
-        stacks = jax.tree.unflatten(structure, weights)
-        return (
-            mix(expert, tiling, bool(settings.lora_scale), stacks, *tokens).reshape(1, *x.shape),
-        )
+        stacks = unflatten_dict(dict(zip(paths, weights, strict=True)))
+        mixed = mix(expert, tiling, bool(settings.lora_scale), stacks, *tokens)
+        return (mixed.reshape(1, *x.shape),)

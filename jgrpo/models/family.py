@@ -46,7 +46,7 @@ class Clamp(NamedTuple):
 class Experts(NamedTuple):
     """A mixture of experts, which takes the MLP's place in some `layers`."""
 
-    count: int
+    total: int
     active: int  # How many of them each token goes to.
     size: int  # An expert's MLP size.
     layers: tuple[int, ...]

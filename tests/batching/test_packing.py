@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -21,7 +22,7 @@ def test_the_layout_of_a_pack():
         Group([7, 9], [response(1, advantage=2)]),
     ]
     (packs,) = pack(groups, length=10, rows=1)
-    assert {name: x[0].tolist() for name, x in packs._asdict().items()} == {
+    assert jax.tree.map(lambda x: x[0].tolist(), packs)._asdict() == {
         "tokens": [7, 8, 4, 5, 3, 6, 9, 0, 0, 0],
         "positions": [0, 1, 2, 2, 3, 3, 1, 0, 0, 0],
         "visible_until": [7, 6, 3, 6, 5, 6, 7, 8, 9, 10],
@@ -31,6 +32,7 @@ def test_the_layout_of_a_pack():
         "advantages": [-1, -1, 1, 1, 1, 1, 1, 1, 2, 0],
         "sampler_logprobs": [-0.5] * 9 + [0],
         "relative_temperatures": [1] * 10,
+        "experts": None,
     }
 
 
@@ -51,7 +53,7 @@ def test_every_token_is_predicted_once_from_its_own_context(seed, vocabulary):
     predictions = []
     packer = (Packer.for_updates if seed % 2 else Packer.plain)(length=length, rows=rows)
     for packs in packer.pack(groups):
-        assert [x.shape for x in packs] == [x.shape for x in packer.shapes[0]]
+        assert jax.tree.map(np.shape, packs) == jax.tree.map(np.shape, packer.shapes[0])
         for row in range(rows):
             used = packs.sequences[row] >= 0
             pairs = list(zip(packs.sources[row, used], packs.targets[row, used], strict=True))

@@ -46,6 +46,13 @@ def test_a_parts_own_error_is_its_cause():
     assert ending.cause.startswith("it ended with status 2: --layers must be at least 1")
 
 
+def test_the_cause_of_a_crash_is_not_jaxs_footer(tmp_path, monkeypatch):
+    (tmp_path / "crash.py").write_text("import jax\njax.jit(lambda: {}['lost'])()")
+    monkeypatch.chdir(tmp_path)
+    ending = child.run_module(["crash"], time.monotonic() + 60)
+    assert "For simplicity" in ending.output and ending.cause.endswith("KeyError: 'lost'")
+
+
 @pytest.mark.parametrize(
     ("said", "weights", "message"),
     [("", b"same", "left no checkpoint"), ("resuming after step 3", b"other", "are not an")],

@@ -18,6 +18,8 @@ from jgrpo.models.chips import CHIPS
 from jgrpo.ops.sampling import Distribution
 from jgrpo.system import InputError
 from jgrpo.training.setup.grpo import make_setup
+from jgrpo.training.setup.programs import update_calls
+from jgrpo.training.setup.residents import residents_of
 from tests import runs, tiny
 
 MATRICES, VECTORS = 2 * (2 * 32 * 32 + 2 * 16 * 32 + 3 * 48 * 32) + 28 * 32, 5 * 32
@@ -135,6 +137,14 @@ def test_the_formulas_are_near_the_compiler(flags, tmp_path, hidden, layers, voc
     print(f"ratio: {ours.peak / theirs.peak:.3f}")
     assert ours.peak == pytest.approx(theirs.peak, rel=0.15)
     assert theirs.programs[0].extra > 0.25 * theirs.peak  # The arrays alone would not pass.
+
+
+def test_an_accelerator_can_compile_ahead_for_a_short_last_micro_batch(flags, tmp_path):
+    config, _ = parse_flags(flags(tmp_path, "trainer.pack_length=1024"))
+    setup = make_setup(config, jax.devices())
+    calls = update_calls(setup, residents_of(config, setup), config.trainer, every_length=True)
+    packs = [call.arguments[2] for call in calls if call.name == "gradient"]
+    assert [x.tokens.shape[1] for x in packs] == [1024, 512]
 
 
 @pytest.mark.slow

@@ -129,3 +129,24 @@ def write_model(folder, name, **more):
     tensors = {f"language_model.{name}": x for name, x in text.items()}
     safetensors.numpy.save_file(tensors | {"vision_tower.bias": np.float16([1, 2, 3])}, path)
     return _with_tower(model, name)
+
+
+def in_mxfp4(folder):
+    """Replaces a gpt-oss model's experts by random ones in MXFP4."""
+    tensors, rng = (
+        safetensors.numpy.load_file(folder / "model.safetensors"),
+        np.random.default_rng(0),
+    )
+    for name in [name for name, x in tensors.items() if x.ndim == 3]:
+        count, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = rng.integers(
+            256, size=(count, outputs, inputs // 32, 16), dtype="B"
+        )
+        tensors[f"{name}_scales"] = rng.integers(
+            120, 124, (count, outputs, inputs // 32), dtype="B"
+        )
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

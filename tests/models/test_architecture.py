@@ -38,6 +38,12 @@ from tests.models import families
         ({"model_type": "gemma3", "text_config": {"attention_dropout": 0.1}}, "attention_dropout"),
         ({"model_type": "gemma3", "text_config": {}, "quantization_config": {}}, "quantization"),
         ({"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "ministral3"),
+        ({"model_type": "qwen3_moe", "output_router_logits": True}, "output_router_logits"),
+        ({"model_type": "qwen3_moe", "num_experts": 4}, r"experts \(4\) .* num_experts_per_tok"),
+        ({"model_type": "qwen3_moe", "decoder_sparse_step": 0}, "decoder_sparse_step"),
+        ({"model_type": "qwen3_moe", "quantization_config": {"quant_method": "fp8"}}, "quantiz"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"model_type": "gpt_oss", "quantization_config": {"load_in_4bit": True}}, "load_in_4bit"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"num_key_value_heads": 0}, "num_key_value_heads must be above 0"),
@@ -68,6 +74,12 @@ def test_longrope_ends_the_context_where_its_frequencies_would_change(tmp_path, 
     assert read_architecture(folder).context_length == 128
     log_caveats(folder, "model.name", is_float16=False)
     assert "model.name uses LongRoPE, so its context is limited to 128 tokens" in caplog.text
+
+
+def test_which_of_qwens_layers_have_experts(tmp_path):
+    fields = {"model_type": "qwen3_moe", "num_hidden_layers": 7, "decoder_sparse_step": 2}
+    arch = read_architecture(tiny.write_config(tmp_path, **fields, mlp_only_layers=[3]))
+    assert arch.sparse_layers == (1, 5) and not arch.experts.normalises
 
 
 def test_a_text_config_may_leave_out_its_defaults(tmp_path):

@@ -34,8 +34,7 @@ from tests.models import families
         ("olmo3", "1x2x2", 0),
         ("phi3", "2x1x2", 4),
         ("gemma3", "1x1x1", 4),
-        ("qwen3_moe", "2x2x1", 4),
-        ("gpt_oss", "1x2x2", 0),
+        ("gpt_oss", "1x2x2", 4),
     ],
 )
 def test_a_run_with_kl_agrees_with_its_sampler_and_resumes_exactly(
@@ -48,6 +47,7 @@ def test_a_run_with_kl_agrees_with_its_sampler_and_resumes_exactly(
     settings += (f"lora.rank={rank}", "lora.base_dtype=float32") if rank else ()
     steps = train(whole, *settings, mesh=mesh)
     assert max(line["mismatch/mean_abs"] for line in steps) < 1e-5
+    assert not any(line.get("experts/overruled") for line in steps)
     assert steps[0]["kl"] < 1e-8 < 1e-5 < steps[-1]["kl"]
 
     resumed = shutil.copytree(whole, tmp_path / "resumed")

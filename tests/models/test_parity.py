@@ -21,6 +21,7 @@ from jgrpo.models.hf.hub import model_folder
 from jgrpo.models.hf.names import module_naming
 from jgrpo.models.hf.peft import export_adapter, load_adapter, lora_of
 from jgrpo.models.hf.tokenizer import Tokenizer
+from jgrpo.models.hf.weights import open_tensors
 from jgrpo.models.lora import adapter_shapes, init_adapter, overlay
 from jgrpo.ops.attention import Kernel
 from jgrpo.ops.sampling import Distribution
@@ -184,9 +185,37 @@ def test_a_vision_checkpoint_may_have_the_names_of_transformers_modules(tmp_path
     assert_same_logits(in_transformers(tmp_path / "export"), model, params, TOKENS)
 
 
-@pytest.mark.parametrize("family", ["phi3", "gemma3"])
+def test_qwens_experts_may_be_stacked_as_in_transformers_modules(tmp_path):
+    each, stacked = (
+        saved_by_transformers(tmp_path / str(x), "qwen3_moe", save_original_format=x)
+        for x in (True, False)
+    )
+    assert "model.layers.0.mlp.experts.gate_up_proj" in open_tensors(stacked)
+    tiny.assert_trees_close(tiny.load(stacked)[1], tiny.load(each)[1], atol=0)
+
+
+def test_mxfp4_is_expanded_as_transformers_does_and_exported_so(tmp_path):
+    import torch
+    from transformers.integrations import mxfp4
+
+    source = families.in_mxfp4(families.write_model(tmp_path, "gpt_oss", hidden_size=64))
+    _, params = tiny.load(source, "1x2x2")
+    export_model(params, source, tmp_path / "export", "float32")
+    exported, files = in_transformers(tmp_path / "export"), open_tensors(source)
+    stacks = [name.removesuffix("_blocks") for name in files if name.endswith("_blocks")]
+    assert len(stacks) == 4 and not hasattr(exported.config, "quantization_config")
+    for name in stacks:
+        packed = (
+            torch.tensor(files[x].get_tensor(x)) for x in (f"{name}_blocks", f"{name}_scales")
+        )
+        expected = mxfp4.convert_moe_packed_tensors(*packed).float()
+        assert exported.get_parameter(name).equal(expected)
+    assert_same_logits(exported, *tiny.load(source), [token % 20 for token in TOKENS])
+
+
+@pytest.mark.parametrize("family", ["phi3", "gemma3", "qwen3_moe"])
 @pytest.mark.filterwarnings("error:.*missing adapter keys")
-def test_adapters_of_fused_matrices_and_beside_a_vision_tower_suit_peft(tmp_path, family):
+def test_adapters_of_fused_matrices_and_beside_towers_and_experts_suit_peft(tmp_path, family):
     import peft
 
     source, out = saved_by_transformers(tmp_path / "source", family), tmp_path / "out"

@@ -26,7 +26,7 @@ class Replies:
         self._tokenizer, self._style, self._report = tokenizer, style, report
         # A row is rendered once for each reply, so the prompt's notes go to a report of their own.
         self._prompts = Encoder(tokenizer, style, Report())
-        (closing,) = tokenizer.encode([tokenizer.turns.closing.lstrip()], add_special_tokens=False)
+        (closing,) = tokenizer.encode([tokenizer.turns.ending.lstrip()], add_special_tokens=False)
         ends = [*closing[:1], tokenizer.end_of_turn]  # In order of preference.
         if not tokenizer.eos_ids:
             raise InputError("the model has no EOS token, so it cannot learn to end a reply")

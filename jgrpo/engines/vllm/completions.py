@@ -103,7 +103,7 @@ class Completer:
         if not encoded:
             raise ValueError("it has no routed_experts")
         routes = np.load(io.BytesIO(base64.b64decode(encoded)))[:inputs, list(experts.layers)]
-        in_range = ((routes >= 0) & (routes < experts.count)).all()
+        in_range = ((routes >= 0) & (routes < experts.total)).all()
         if routes.shape != (inputs, *experts.choices) or not in_range:
             raise ValueError("its routed_experts do not suit the model and the tokens")
         return routes.astype(EXPERT_DTYPE).tobytes()

@@ -114,7 +114,9 @@ class VllmEngine:
         size, naming = 0, file_naming(self.required.architecture.has_vision_tower)
 
         def save() -> None:
-            tensors = {naming.of(path): x for path, x in as_published(leaves, dtype)}
+            # Given whole stacks of gpt-oss's experts, vLLM only warns, and keeps its old ones.
+            published = as_published(leaves, dtype, one_by_one=True)
+            tensors = {naming.of(path): x for path, x in published}
             self.fleet.sync_folder.add(version, tensors, dtype)
 
         # A layer stays in one file, since some of its experts' tensors may have to be joined.

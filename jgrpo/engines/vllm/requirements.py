@@ -7,7 +7,7 @@ import urllib.parse
 from pathlib import Path
 
 from jgrpo.engines.vllm.server import Server, ServerError, reading
-from jgrpo.models.architecture import Architecture, is_quantised
+from jgrpo.models.architecture import Architecture
 from jgrpo.models.hf.hub import lasting_name
 from jgrpo.models.hf.tokenizer import Tokenizer
 from jgrpo.ops.sampling import Distribution
@@ -16,8 +16,6 @@ from jgrpo.system import InputError, log
 _TEXT = "So 12345 + 67 = 12,412.\n\n  def f(x): return x  # Größe, 数字"
 _NO_KEY = "it wants another API key than VLLM_API_KEY holds"
 _NO_ROUTE = "it lacks routes that need vLLM 0.35 or newer, and VLLM_SERVER_DEV_MODE=1"
-# The trainer sends expanded weights before the first request, so the server need load none.
-_UNQUANTISED = "--hf-overrides", '{"quantization_config": null}', "--load-format", "dummy"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +42,6 @@ class Requirements:
             *["--trust-remote-code"] * self.trust_remote_code,
             *["--language-model-only"] * self.architecture.has_vision_tower,
             *["--enable-return-routed-experts"] * self.records_experts,
-            *_UNQUANTISED * is_quantised(self.tokenizer.folder),
         ]
 
     def remedy(self, server: Server) -> str:
@@ -91,7 +88,7 @@ class Requirements:
                 f"its --logprobs-mode is {model['logprobs_mode']}, which are not those of the "
                 "distribution that is sampled"
             )
-        if self.architecture.experts and model["quantization"]:
+        if self.architecture.experts and model.get("quantization"):
             faults.append(f"its experts are in {model['quantization']}, and the trainer's are not")
         outputs = settings.get("aux_output_config", {})
         if self.records_experts and not outputs.get("enable_return_routed_experts"):

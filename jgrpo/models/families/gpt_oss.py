@@ -7,7 +7,7 @@ from jgrpo.models.family import Clamp, Experts, Family, attention_biases, window
 
 def _switches(config: Any) -> dict[str, Any]:
     experts = Experts(
-        count=config.num_local_experts,
+        total=config.num_local_experts,
         active=config.num_experts_per_tok,
         size=config.intermediate_size,
         layers=tuple(range(config.num_hidden_layers)),

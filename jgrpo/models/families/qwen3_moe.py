@@ -10,7 +10,7 @@ def _switches(config: Any) -> dict[str, Any]:
     step = config.decoder_sparse_step
     layers = range(step - 1, config.num_hidden_layers, step)
     experts = Experts(
-        count=config.num_experts,
+        total=config.num_experts,
         active=config.num_experts_per_tok,
         size=config.moe_intermediate_size,
         layers=tuple(i for i in layers if i not in config.mlp_only_layers),

@@ -5,8 +5,9 @@ for each expert, or else transformers' stacks, in which up follows gate. gpt-oss
 with biases, interleave gate and up, and are either transposed or in MXFP4.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +18,7 @@ At: TypeAlias = tuple[str, ...]  # A parameter's path.
 Claim: TypeAlias = Callable[[str, tuple[int, ...], bool], Any]
 
 _BLOCK = 32  # In MXFP4, this many numbers share a scale.
-_NIBBLES = np.arange(256, dtype=np.uint8)[:, None] >> np.uint8([0, 4]) & np.uint8(15)
+_NIBBLES = np.arange(256, dtype=np.uint8)[:, None] >> np.array([0, 4], np.uint8) & np.uint8(15)
 _PAIRS = _NIBBLES.view(jnp.float4_e2m1fn).astype(np.float32)  # The two numbers in each byte.
 
 
@@ -25,7 +26,8 @@ def is_stack(path: At) -> bool:
     return path[-3:-2] == ("experts",)
 
 
-class Stack(NamedTuple):
+@dataclasses.dataclass
+class Stack:
     """Slices like a stack, and reads only the experts in the slice."""
 
     read: Callable[[int], np.ndarray]
@@ -70,8 +72,13 @@ def stored_stack(
     return Stack(lambda e: from_mxfp4(*(x[e : e + 1][0, part] for x in (blocks, scales))))
 
 
-def as_published(leaves: Mapping[At, Any], dtype: np.dtype) -> Iterator[tuple[At, Any]]:
-    """Yields the parameters of whole layers as their family's files hold them, never quantised."""
+def as_published(
+    leaves: Mapping[At, Any], dtype: np.dtype, *, one_by_one: bool = False
+) -> Iterator[tuple[At, Any]]:
+    """Yields the parameters of whole layers as their family's files hold them, never quantised.
+
+    With `one_by_one`, gpt-oss's stacks too are cut into a tensor for each expert.
+    """
     for path, x in leaves.items():
         if not is_stack(path):
             yield path, x
@@ -87,4 +94,8 @@ def as_published(leaves: Mapping[At, Any], dtype: np.dtype) -> Iterator[tuple[At
             parts = [y.reshape(count, outputs) if leaf == "bias" else y.mT for y in parts]
             joined = np.stack(parts, axis=-1).reshape(*parts[0].shape[:-1], -1)
             name = "down_proj" if projection == "down_proj" else "gate_up_proj"
-            yield (*layer, name + "_bias" * (leaf == "bias")), joined
+            name += "_bias" * (leaf == "bias")
+            if one_by_one:
+                yield from (((*layer, str(number), name), y) for number, y in enumerate(joined))
+            else:
+                yield (*layer, name), joined

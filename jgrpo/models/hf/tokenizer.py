@@ -117,12 +117,14 @@ class Tokenizer:
           defaults: Jinja that an export prepends, to supply the run's keywords and system prompt.
         """
         self.template, self.template_defaults = template, defaults
-        render = functools.partial(self.render, tools=None, keywords=keywords)
-        self.turns = Turns.of(lambda chat: render(chat, template)) if template else Turns()
-        first = self.encode([self.turns.closing.lstrip()], add_special_tokens=False)[0][:1]
+        render = functools.partial(
+            self.render, template=template or "", tools=None, keywords=keywords
+        )
+        self.turns = Turns.of(render) if template else Turns()
+        first = self.encode([self.turns.ending.lstrip()], add_special_tokens=False)[0][:1]
         token = "".join(self.inner.convert_ids_to_tokens(first))
         is_mark = token in self.inner.get_added_vocab() or re.fullmatch(r"<[^0].*>", token)
-        is_end = is_mark and self.turns.closing.lstrip().startswith(token)
+        is_end = is_mark and self.turns.ending.lstrip().startswith(token)
         self.eos_ids = tuple(sorted(self.declared_eos_ids.union(first if is_end else ())))
 
     def render(

@@ -15,6 +15,7 @@ from jgrpo.engines.vllm.launch import find_executable
 from jgrpo.engines.vllm.logprob_check import LogprobCheck
 from jgrpo.engines.vllm.requirements import Requirements
 from jgrpo.learner.gradient import score
+from jgrpo.models.architecture import is_quantised
 from jgrpo.models.decoder import Params
 from jgrpo.system import InputError
 from jgrpo.training.setup.grpo import GrpoSetup
@@ -29,6 +30,12 @@ def engine_for(
     stop: list[str],
     resources: contextlib.ExitStack,
 ) -> VllmEngine:
+    if is_quantised(setup.folder):
+        raise InputError(
+            "vLLM would keep this model's experts in MXFP4, and could not take the trainer's. A "
+            "run with num_steps=0 and rollout.engine=native exports them expanded; set model.name "
+            "to that export"
+        )
     if config.starts_vllm:
         if jax.process_count() > 1 or setup.model.layout.device.platform == "tpu":
             raise InputError("on a TPU or on several hosts, start vLLM yourself and set vllm.urls")

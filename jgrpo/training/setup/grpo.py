@@ -157,7 +157,7 @@ def syntax_of(style: Style, tokenizer: Tokenizer) -> Syntax | None:
 
 def _warn_of_open_turns(config: Config, tokenizer: Tokenizer) -> None:
     """Warns if ending a turn does not stop sampling, as with a chat template on a base model."""
-    closing = tokenizer.turns.closing
+    closing = tokenizer.turns.ending
     (ids,) = tokenizer.encode([closing], add_special_tokens=False)
     mark = re.match(r"\s*(<[^\s<>']+>)", closing)
     if mark and not (config.rollout.stop or set(ids) & set(tokenizer.eos_ids)):

@@ -13,8 +13,8 @@ def mocks(tiny_folder, monkeypatch):
         monkeypatch.setattr(member, name, seconds)
     with contextlib.ExitStack() as stack:
 
-        def make(count):
-            servers = [Mock(tiny_folder) for _ in range(count)]
+        def make(count, model=tiny_folder):
+            servers = [Mock(model) for _ in range(count)]
             for server in servers:
                 stack.callback(server.kill)
             return servers

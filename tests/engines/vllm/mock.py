@@ -5,9 +5,11 @@ Its tokens are random digits, and their logprobs mean nothing. Run as a script, 
 """
 
 import argparse
+import base64
 import collections
 import contextlib
 import http.server
+import io
 import json
 import os
 import random
@@ -16,6 +18,7 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import safetensors.numpy
 import tokenizers
 
@@ -27,6 +30,11 @@ INSPECTION = """
   (attn): Attention(head_size=8, num_heads=4, num_kv_heads=2)
   (down_proj): RowParallelLinear(in_features={intermediate_size}, bias=False)
 """
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 class Reply(Exception):
@@ -46,6 +54,7 @@ class Mock:
         # `served` has the (label, body) of each completion, and `loaded` the tensors of each load.
         self.served, self.loaded = [], []
         self.dtype = "float32"
+        self.routes = None  # If set, it maps a number of inputs to their `routed_experts`.
         self.counts = collections.Counter()
         self.start()
 
@@ -74,7 +83,9 @@ class Mock:
             case "/server_info":
                 model = {"dtype": f"torch.{self.dtype}", "logprobs_mode": "processed_logprobs"}
                 parallel = {f"{x}_parallel_size": 1 for x in ("tensor", "pipeline", "data")}
-                return {"vllm_config": {"model_config": model, "parallel_config": parallel}}
+                outputs = {"enable_return_routed_experts": bool(self.routes)}
+                configs = {"model_config": model, "parallel_config": parallel}
+                return {"vllm_config": configs | {"aux_output_config": outputs}}
             case "/tokenize":
                 tokenizer = tokenizers.Tokenizer.from_file(str(self.model / "tokenizer.json"))
                 return {"tokens": tokenizer.encode(body["prompt"], add_special_tokens=False).ids}
@@ -123,6 +134,7 @@ class Mock:
                 "logprobs": {"token_logprobs": [-3.0] * count},
                 "finish_reason": "length" if count == limit else "abort",
                 "weight_versions": [{"version": label, "start": 0, "end": count}],
+                "routed_experts": self.routes and npy(self.routes(len(body["prompt"]) + count - 1)),
             }
 
         return {"choices": [choice(index) for index in range(body["n"])]}

@@ -35,6 +35,8 @@ pytestmark = pytest.mark.vllm
 # 32 is the smallest head size that vLLM supports on a CPU.
 FIELDS = {"architectures": ["LlamaForCausalLM"], "head_dim": 32}
 PROCESSED = "--logprobs-mode", "processed_logprobs"
+# vLLM has a fixed limit, and on a CPU it cannot reload experts that it has padded to 32.
+_FOR_VLLM = {"gpt_oss": {"swiglu_limit": 7.0}, "qwen3_moe": {"moe_intermediate_size": 32}}
 ENVIRONMENT = {
     "VLLM_API_KEY": "sesame",
     "VLLM_NO_USAGE_STATS": "1",
@@ -128,7 +130,7 @@ def test_the_weights_move_far_and_the_logprobs_agree(train, server, settings):
 def test_other_families_agree_as_their_weights_move(train, tmp_path_factory, family):
     """vLLM runs Olmo through transformers' code, and Gemma through its own."""
     sizes = {"hidden_size": 128, "head_dim": 32, **families.UNTIED}
-    sizes |= {"swiglu_limit": 7.0} if family == "gpt_oss" else {}  # vLLM's is fixed.
+    sizes |= _FOR_VLLM.get(family, {})
     other = families.write_model(tmp_path_factory.mktemp(family), family, **sizes)
     with contextlib.closing(Served(other, *PROCESSED)) as served:
         settings = "num_steps=3", "rollout.max_new_tokens=24", "optimizer.learning_rate=1e-3"

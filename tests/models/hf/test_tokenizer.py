@@ -18,6 +18,16 @@ def test_every_declared_eos_counts(tiny_folder):
     assert Tokenizer(tiny_folder).eos_ids == (tiny.PAD_AND_EOS, tiny.END_OF_TURN)
 
 
+@pytest.mark.parametrize(("last", "ends"), [("<|im_end|>", (0, 2)), ("<|endoftext|>", (0,))])
+def test_a_mark_that_closes_only_earlier_replies_does_not_end_a_response(tmp_path, last, ends):
+    """As in gpt-oss, where that mark also stands between the reasoning and the answer."""
+    template = tiny.CHATML.replace(
+        "<|im_end|>",
+        f"{{{{ '{last}' if loop.last and not add_generation_prompt else '<|im_end|>' }}}}",
+    )
+    assert Tokenizer(tiny.write_chatml_config(tmp_path, template)).eos_ids == ends
+
+
 def test_a_folder_without_a_tokenizer(tmp_path):
     with pytest.raises(InputError, match=r"no tokenizer\.json"):
         Tokenizer(tmp_path)

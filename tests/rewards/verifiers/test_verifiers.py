@@ -6,6 +6,7 @@ import reasoning_gym
 
 from jgrpo.rewards import verify
 from jgrpo.rewards.verifiers import table
+from jgrpo.rewards.verifiers.answers import extraction
 
 
 @pytest.mark.parametrize(
@@ -153,3 +154,8 @@ def test_an_unsuitable_answer_is_an_error_and_not_a_zero(name, answer, message):
 def test_verifying_imports_no_jax():
     code = "import sys, jgrpo.rewards.worker, reasoning_gym; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("gap", ["assistantfinal", "<|start|>assistant<|channel|>final<|message|>"])
+def test_of_gpt_oss_only_the_final_channel_is_graded(gap):
+    assert extraction.answer_text(f"analysisIt may be <answer>41</answer>.{gap}42") == "42"

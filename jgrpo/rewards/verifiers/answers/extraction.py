@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 _FORMAT = re.compile(r"</think>\s*<answer>")
+# gpt-oss opens a final channel instead: here without its special tokens, and with them.
+_END_OF_THINKING = re.compile(r"</think>|assistantfinal|<\|channel\|>final<\|message\|>")
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 _QUOTED_LIST = re.compile(rf"\[\s*(?:{_QUOTED}[\s,]*)+\]")
 
@@ -27,7 +29,7 @@ def without_stop(response: str, stop: Sequence[str]) -> str:
 
 
 def after_thinking(response: str) -> str:
-    return response.rpartition("</think>")[2].strip()
+    return _END_OF_THINKING.split(response)[-1].strip()
 
 
 def last_block(response: str, tag: str) -> str | None:
