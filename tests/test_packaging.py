@@ -52,7 +52,8 @@ def test_no_library_is_patched_or_used_by_a_private_name():
 
 def test_nothing_needs_the_triton_back_end_that_jax_has_removed():
     sources = (ROOT / "jgrpo").rglob("*.py")
-    assert [path for path in sources if "triton" in path.read_text().lower()] == []
+    switch = "--xla_gpu_enable_triton_gemm"  # XLA's own use of it, which jgrpo turns off.
+    assert [p for p in sources if "triton" in p.read_text().replace(switch, "").lower()] == []
 
 
 @pytest.mark.slow

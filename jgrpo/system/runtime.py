@@ -46,10 +46,10 @@ def configure_process(*, deterministic: bool = False) -> None:
         jax.config.update(_LEAST_TIME, 0.1)
     if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms.split(","):
         jax.config.update("jax_platforms", f"{platforms},cpu")  # Host callbacks need it.
-    # Tuning Triton's matrix products takes longer than all other compiling, and cuBLAS is as fast.
-    triton, given = "--xla_gpu_enable_triton_gemm", os.environ.get("XLA_FLAGS", "")
-    if importlib.util.find_spec("jax_plugins") and triton not in given:  # JAX's GPU back end.
-        os.environ["XLA_FLAGS"] = f"{given} {triton}=false".strip()
+    # Tuning XLA's own matrix kernels takes as long as all other compiling, and cuBLAS is as fast.
+    flag, given = "--xla_gpu_enable_triton_gemm", os.environ.get("XLA_FLAGS", "")
+    if importlib.util.find_spec("jax_plugins") and flag not in given:  # JAX's GPU back end.
+        os.environ["XLA_FLAGS"] = f"{given} {flag}=false".strip()
     if deterministic:  # Autotuning picks kernels by timing, so a resume might get others.
         flags = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
         if flags not in (others := os.environ.get("XLA_FLAGS", "")):

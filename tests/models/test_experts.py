@@ -147,8 +147,8 @@ def test_the_sampler_records_every_inputs_experts_and_the_update_replays_them(fo
     sampling = Sampling(
         distribution=Distribution(), eos_ids=(), max_prompt_tokens=32, records_experts=True, **sizes
     )
-    sampling = dataclasses.replace(sampling, cache_bytes=300 * cache.token_bytes(model))
-    engine = NativeEngine(model, Tokenizer(folder), stop=["sa", "a3"])
+    sampling = dataclasses.replace(sampling, cache_bytes=250 * cache.token_bytes(model))
+    engine = NativeEngine(model, Tokenizer(folder), stop=["sa"])
     engine.set_weights(params, 0)
     # They share pages. Responses are preempted, paused, saved, and cut at a stop string.
     prompts, sampler = (
@@ -180,7 +180,7 @@ def test_the_sampler_records_every_inputs_experts_and_the_update_replays_them(fo
             np.testing.assert_array_equal(recorded, expected)
 
     # The packs are long enough for the last layer to skip the tokens that predict nothing.
-    (packs,) = Packer.for_updates(length=2560, rows=1, choices=choices).pack(groups)
+    (packs,) = Packer.plain(length=2560, rows=1)._replace(choices=choices).pack(groups)
     policy = PolicyModel(model, Distribution(), replayed=choices)
     states = jax.jit(gradient.predicting_states, static_argnums=0)
     assert not states(policy, params, packs)[1].overruled.any()

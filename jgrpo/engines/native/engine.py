@@ -124,14 +124,13 @@ class _Batch:
         for index, response in enumerate(request.responses):
             if not response.is_finished:
                 so_far = list(response.tokens), list(response.logprobs)
+                experts = bytearray(response.experts if self._routes else b"")
                 limit = self._options(request, index).max_new_tokens
                 if len(response.tokens) >= limit:
                     raise ValueError(
                         f"request {request.id} has an unfinished response at its limit"
                     )
-                self.scheduler.add(
-                    Draft(request, index, limit, *so_far, bytearray(response.experts))
-                )
+                self.scheduler.add(Draft(request, index, limit, *so_far, experts))
         self._collect(request.id)
 
     def precompile(self) -> None:

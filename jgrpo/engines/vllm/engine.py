@@ -30,7 +30,7 @@ from jgrpo.models.hf.names import file_naming
 from jgrpo.models.lora import merged
 from jgrpo.system import RunError, hosts, os_errors_as
 
-_FILE_BYTES = 2**30  # The host holds about this much of the weights at once.
+_FILE_BYTES = 2**30  # The host holds about this much of the weights at once, or else a layer.
 
 
 def _run_id(folder: Path) -> str:

@@ -32,9 +32,9 @@ def engine_for(
 ) -> VllmEngine:
     if is_quantised(setup.folder):
         raise InputError(
-            "vLLM would keep this model's experts in MXFP4, and could not take the trainer's. A "
-            "run with num_steps=0 and rollout.engine=native exports them expanded; set model.name "
-            "to that export"
+            "vLLM would keep this model's experts in MXFP4, and could not take the trainer's. "
+            f"In Python, run jgrpo.load({config.model.name!r}).export('expanded', dtype="
+            "'bfloat16'), and then set model.name to that folder"
         )
     if config.starts_vllm:
         if jax.process_count() > 1 or setup.model.layout.device.platform == "tpu":
