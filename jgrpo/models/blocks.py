@@ -91,7 +91,10 @@ class Attention(nn.Module):
         sinks = None
         if arch.has_sinks:
             sinks = self.param("sinks", nn.initializers.zeros, (arch.heads,))
-            sinks = sinks.reshape(arch.key_heads, -1)
+            # The update's kernels round them along with the queries, so the sampler must too.
+            bits = jnp.finfo(settings.attention_dtype)
+            rounded = jax.lax.reduce_precision(sinks, bits.nexp, bits.nmant)
+            sinks = (sinks + jax.lax.stop_gradient(rounded - sinks)).reshape(arch.key_heads, -1)
         mixed, kept = settings.attend(queries, memory, sinks, context)
         mixed = mixed.transpose(0, 3, 1, 2, 4).reshape(rows, length, -1)
         mixed = settings.layout.place(

@@ -20,7 +20,10 @@ from jgrpo.ops.remat import swiglu
 
 
 class Affine(nn.Module):
-    """A weight, or a stack of them, and any bias. Like every bias, a stack of them is a vector."""
+    """A weight, or a stack of them, and any bias.
+
+    A stack of biases is stored flat, since only vectors escape weight decay and rounding.
+    """
 
     shape: tuple[int, ...]
     has_bias: bool

@@ -20,6 +20,8 @@ Attend: TypeAlias = Callable[[Array, KeyValues, Array | None, Any], tuple[Array,
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """The settings that all of a `Decoder`'s layers share."""
+
     architecture: Architecture
     dtype: DTypeLike
     attention_dtype: DTypeLike

@@ -27,6 +27,7 @@ from jgrpo.engines.vllm.requirements import Requirements
 from jgrpo.engines.vllm.server import Server
 from jgrpo.engines.vllm.sync_folder import SyncFolder
 from jgrpo.models.architecture import Architecture, read_architecture
+from jgrpo.models.hf.experts import for_vllm, is_stack, published_shapes
 from jgrpo.models.hf.hub import model_folder
 from jgrpo.models.hf.names import file_naming
 from jgrpo.models.hf.tokenizer import Tokenizer
@@ -104,13 +105,13 @@ def connect(
             generator.is_closed = True
 
 
-def _by_name(params: Mapping[str, Any], architecture: Architecture) -> dict[str, Any]:
-    """The text model's tensors under their published names. `params` may lack their prefix."""
+def _by_name(params: Mapping[str, Any], architecture: Architecture) -> dict[tuple[str, ...], Any]:
+    """The text model's tensors, by their published names, split. `params` may lack their prefix."""
     flat = flatten(params)
     given, published = (file_naming(architecture.has_vision_tower, names) for names in (flat, ()))
     if given.of(("embed_tokens", "weight")) in flat:
         flat = {name: x for name, x in flat.items() if given.is_text(name)}
-    return {published.of(given.path_of(name)): x for name, x in flat.items()}
+    return {tuple(published.of(given.path_of(name)).split(".")): x for name, x in flat.items()}
 
 
 @dataclasses.dataclass(eq=False)
@@ -149,12 +150,15 @@ class _Generator:
         )
         return Generation(*io_callback(self._sample, shapes, *inputs, ordered=True))
 
-    def _checked(self, params: Mapping[str, Any]) -> dict[str, Any]:
+    def _checked(self, params: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
         """Checks names and shapes first: a failed load kills vLLM, and a partial one is silent."""
         arch = self.required.architecture
-        tensors, wanted = _by_name(params, arch), _by_name(float32_shapes(arch), arch)
-        for name in sorted(wanted.keys() | tensors.keys()):
-            got, want = (t[name].shape if name in t else "absent" for t in (tensors, wanted))
+        tensors, own = _by_name(params, arch), _by_name(float32_shapes(arch), arch)
+        given, wanted = ({path: x.shape for path, x in t.items()} for t in (tensors, own))
+        if not any(map(is_stack, given)):  # Any experts are as in a file, and not as in jgrpo.
+            wanted = dict(published_shapes(own))
+        for path in sorted(wanted.keys() | given.keys()):
+            name, got, want = ".".join(path), given.get(path, "absent"), wanted.get(path, "absent")
             if got != want:
                 raise InputError(f"{name} is {got} in params, and {want} in {self.required.model}")
         return tensors
@@ -169,7 +173,8 @@ class _Generator:
             raise InputError(f"lengths must be from 1 to {prompts.shape[1]}, unlike {lengths}")
         if tensors:
             self.version += 1
-            fleet.sync_folder.add(self.version, tensors, fleet.dtype)
+            named = {".".join(path): x for path, x in for_vllm(tensors, fleet.dtype)}
+            fleet.sync_folder.add(self.version, named, fleet.dtype)
             fleet.send(self.version)
             fleet.is_starting = False
         elif self.version < 0:

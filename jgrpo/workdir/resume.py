@@ -27,7 +27,7 @@ _PORTABLE = (
 # Changing one of these keys invalidates the responses that a checkpoint holds in its buffer.
 _SAMPLING_KEYS = (
     *(f"rollout.{key}" for key in ("temperature", "top_p", "top_k", "max_new_tokens", "stop")),
-    "rollout.keep_special_tokens",
+    *("rollout.keep_special_tokens", "rollout.replay_experts"),
     *(f"tools.{key}" for key in ("functions", "syntax", "max_calls")),
 )
 

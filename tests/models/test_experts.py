@@ -22,7 +22,7 @@ from jgrpo.learner import gradient
 from jgrpo.learner.gradient import PolicyModel
 from jgrpo.learner.throughput import FlopCounter
 from jgrpo.models.architecture import read_architecture
-from jgrpo.models.decoder import Decoder, forward
+from jgrpo.models.decoder import Decoder, apply, forward
 from jgrpo.models.devices import make_mesh
 from jgrpo.models.hf.peft import lora_of, targets_of
 from jgrpo.models.hf.tokenizer import Tokenizer
@@ -119,6 +119,15 @@ def test_routers_stay_in_float32_and_take_no_adapter(folders):
     assert targets_of(lora_of(LoraConfig(rank=2), sparse)) == [f"{x}_proj" for x in "koqv"]
     with pytest.raises(InputError, match="no up_proj outside its experts"):
         lora_of(LoraConfig(rank=2, targets=("up_proj",)), sparse)
+
+
+def test_sampler_and_update_get_the_same_rounded_sinks(folders):
+    model, params = tiny.load(folders("gpt_oss"))
+    model, one = model.clone(attention_dtype=jnp.bfloat16), np.ones((1, 1), np.int32)
+    inputs = one, one, lambda queries, _, sinks, __: (queries, sinks), [None] * 2
+    given = jax.jit(lambda params: apply(model, params, *inputs).kept[0])(params)
+    stored = params["layers.0"]["self_attn"]["sinks"]
+    assert (given.ravel() == stored.astype(jnp.bfloat16)).all() and (given.ravel() != stored).any()
 
 
 UP = "model.layers.2.mlp.experts.{}.up_proj.weight"

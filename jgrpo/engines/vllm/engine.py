@@ -25,7 +25,7 @@ from jgrpo.engines.vllm.requirements import Requirements
 from jgrpo.engines.vllm.server import Server
 from jgrpo.engines.vllm.sync_folder import SyncFolder
 from jgrpo.models.decoder import Params
-from jgrpo.models.hf.experts import as_published
+from jgrpo.models.hf.experts import for_vllm
 from jgrpo.models.hf.names import file_naming
 from jgrpo.models.lora import merged
 from jgrpo.system import RunError, hosts, os_errors_as
@@ -114,9 +114,7 @@ class VllmEngine:
         size, naming = 0, file_naming(self.required.architecture.has_vision_tower)
 
         def save() -> None:
-            # Given whole stacks of gpt-oss's experts, vLLM only warns, and keeps its old ones.
-            published = as_published(leaves, dtype, one_by_one=True)
-            tensors = {naming.of(path): x for path, x in published}
+            tensors = {naming.of(path): x for path, x in for_vllm(leaves, dtype)}
             self.fleet.sync_folder.add(version, tensors, dtype)
 
         # A layer stays in one file, since some of its experts' tensors may have to be joined.

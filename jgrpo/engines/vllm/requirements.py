@@ -128,6 +128,9 @@ class Requirements:
             "MLP bias": (r"\(down_proj\).*bias=(\w+)", arch.mlp_bias),
             "last layer": (r"[( -](\d+)\): ", arch.layers - 1),
         }
+        if experts := arch.experts:
+            router = rf"\({experts.router}\).*output_features=(\d+)"
+            patterns["number of experts"] = router, experts.total
         if not arch.mean_mlp_size:  # Every layer has experts.
             del patterns["MLP size"], patterns["MLP bias"]
         found = {name: re.search(pattern, text) for name, (pattern, _) in patterns.items()}

@@ -72,13 +72,15 @@ def stored_stack(
     return Stack(lambda e: from_mxfp4(*(x[e : e + 1][0, part] for x in (blocks, scales))))
 
 
-def as_published(
-    leaves: Mapping[At, Any], dtype: np.dtype, *, one_by_one: bool = False
-) -> Iterator[tuple[At, Any]]:
-    """Yields the parameters of whole layers as their family's files hold them, never quantised.
+def _joined_name(path: At) -> At:
+    """The path of gpt-oss's tensor that holds this stack."""
+    *layer, projection, leaf = path
+    name = "down_proj" if projection == "down_proj" else "gate_up_proj"
+    return *layer, name + "_bias" * (leaf == "bias")
 
-    With `one_by_one`, gpt-oss's stacks too are cut into a tensor for each expert.
-    """
+
+def as_published(leaves: Mapping[At, Any], dtype: np.dtype) -> Iterator[tuple[At, Any]]:
+    """Yields the parameters of whole layers as their family's files hold them, never quantised."""
     for path, x in leaves.items():
         if not is_stack(path):
             yield path, x
@@ -92,10 +94,31 @@ def as_published(
             count, outputs, _ = leaves[*layer, projection, "weight"].shape
             parts = [np.asarray(leaves[*layer, half, leaf], dtype) for half in halves]
             parts = [y.reshape(count, outputs) if leaf == "bias" else y.mT for y in parts]
-            joined = np.stack(parts, axis=-1).reshape(*parts[0].shape[:-1], -1)
-            name = "down_proj" if projection == "down_proj" else "gate_up_proj"
-            name += "_bias" * (leaf == "bias")
-            if one_by_one:
-                yield from (((*layer, str(number), name), y) for number, y in enumerate(joined))
-            else:
-                yield (*layer, name), joined
+            yield _joined_name(path), np.stack(parts, axis=-1).reshape(*parts[0].shape[:-1], -1)
+
+
+def published_shapes(leaves: Mapping[At, Any]) -> Iterator[tuple[At, tuple[int, ...]]]:
+    """The shapes of what `as_published` yields."""
+    for path, x in leaves.items():
+        if not is_stack(path):
+            yield path, x.shape
+            continue
+        *layer, projection, leaf = path
+        count, outputs, inputs = leaves[*layer, projection, "weight"].shape
+        if (*layer, projection, "bias") not in leaves:
+            yield from (((*layer, str(e), projection, leaf), x.shape[1:]) for e in range(count))
+        elif projection != "up_proj":
+            width = outputs * (2 if projection == "gate_proj" else 1)
+            yield _joined_name(path), (count, width) if leaf == "bias" else (count, inputs, width)
+
+
+def for_vllm(leaves: Mapping[At, Any], dtype: np.dtype) -> Iterator[tuple[At, Any]]:
+    """Like `as_published`, with a tensor for each of gpt-oss's experts too.
+
+    When it reloads whole stacks of those, vLLM only warns, and keeps the experts that it had.
+    """
+    for path, x in as_published(leaves, dtype):
+        if path[-2:-1] == ("experts",):
+            yield from (((*path[:-1], str(e), path[-1]), y) for e, y in enumerate(x))
+        else:
+            yield path, x

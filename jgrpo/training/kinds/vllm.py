@@ -34,7 +34,8 @@ def engine_for(
         raise InputError(
             "vLLM would keep this model's experts in MXFP4, and could not take the trainer's. "
             f"In Python, run jgrpo.load({config.model.name!r}).export('expanded', dtype="
-            "'bfloat16'), and then set model.name to that folder"
+            "'bfloat16'), and then set model.name to that folder. With JAX_PLATFORMS=cpu, that "
+            "takes about 8 bytes of the host's memory for each parameter"
         )
     if config.starts_vllm:
         if jax.process_count() > 1 or setup.model.layout.device.platform == "tpu":

@@ -127,7 +127,7 @@ def test_the_weights_move_far_and_the_logprobs_agree(train, server, settings):
 
 
 @pytest.mark.parametrize("family", ["olmo3", "gemma3_text", "qwen3_moe", "gpt_oss"])
-def test_other_families_agree_as_their_weights_move(train, tmp_path_factory, family):
+def test_other_families_agree_as_their_weights_move(train, tmp_path_factory, caplog, family):
     """vLLM runs Olmo through transformers' code, and Gemma through its own."""
     sizes = {"hidden_size": 128, "head_dim": 32, **families.UNTIED}
     sizes |= _FOR_VLLM.get(family, {})
@@ -138,6 +138,7 @@ def test_other_families_agree_as_their_weights_move(train, tmp_path_factory, fam
         steps = train([served], *settings, "rollout.replay_experts=false", model=other)
     assert all(line["updates/applied"] and line["entropy"] > 0.5 for line in steps)
     assert max(line["mismatch/mean_abs"] for line in steps) < 1e-5
+    assert "number of experts" not in caplog.text  # The start-up check found it in the listing.
 
 
 def test_without_sync_they_do_not(train, server):

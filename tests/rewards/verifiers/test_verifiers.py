@@ -158,4 +158,5 @@ def test_verifying_imports_no_jax():
 
 @pytest.mark.parametrize("gap", ["assistantfinal", "<|start|>assistant<|channel|>final<|message|>"])
 def test_of_gpt_oss_only_the_final_channel_is_graded(gap):
-    assert extraction.answer_text(f"analysisIt may be <answer>41</answer>.{gap}42") == "42"
+    for extract in extraction.after_thinking, extraction.final_answer:
+        assert extract(f"analysisIt may be <answer>41</answer>.{gap}42") == "42"

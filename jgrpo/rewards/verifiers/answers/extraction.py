@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 _FORMAT = re.compile(r"</think>\s*<answer>")
-# gpt-oss opens a final channel instead: here without its special tokens, and with them.
-_END_OF_THINKING = re.compile(r"</think>|assistantfinal|<\|channel\|>final<\|message\|>")
+# Where gpt-oss's answer starts, without its special tokens and with them.
+_FINAL_CHANNEL = re.compile(r"assistantfinal|<\|channel\|>final<\|message\|>")
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 _QUOTED_LIST = re.compile(rf"\[\s*(?:{_QUOTED}[\s,]*)+\]")
 
@@ -29,7 +29,7 @@ def without_stop(response: str, stop: Sequence[str]) -> str:
 
 
 def after_thinking(response: str) -> str:
-    return _END_OF_THINKING.split(response)[-1].strip()
+    return _FINAL_CHANNEL.split(response)[-1].rpartition("</think>")[2].strip()
 
 
 def last_block(response: str, tag: str) -> str | None:
@@ -40,7 +40,8 @@ def last_block(response: str, tag: str) -> str | None:
 
 
 def final_answer(response: str) -> str:
-    """Returns the last `<answer>` block if there is one, or else the whole response."""
+    """Returns the last `<answer>` block, or else the whole response or gpt-oss's final channel."""
+    response = _FINAL_CHANNEL.split(response)[-1]
     block = last_block(response, "answer")
     return response.strip() if block is None else block
 
