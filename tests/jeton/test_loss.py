@@ -34,12 +34,12 @@ def example(rng):
 def states(model, params, tokens, mask):
     """Returns the first layer's output, and the last layer's output after the final norm."""
 
-    def attend(queries, memory, _):
+    def attend(queries, memory, *_):
         scores = jnp.einsum("bkrqd,bktd->bkrqt", queries, memory.keys) / queries.shape[-1] ** 0.5
         return jnp.einsum("bkrqt,bktd->bkrqd", jax.nn.softmax(scores + mask), memory.values), None
 
     inputs = tokens[None], jnp.arange(SIZE)[None], attend, [None, None]
-    (hidden, _), sown = model.apply({"params": params}, *inputs, mutable="intermediates")
+    (hidden, *_), sown = model.apply({"params": params}, *inputs, mutable="intermediates")
     return jnp.concatenate([sown["intermediates"]["layers"][0], hidden])
 
 

@@ -57,14 +57,14 @@ def logits(model, params, tokens, until, held=None, is_held=None):
     Tokens marked in `is_held` take their keys and values from `held`.
     """
 
-    def attend(queries, memory, other):
+    def attend(queries, memory, _sinks, other):
         if other is not None:
             memory = jax.tree.map(lambda a, b: jnp.where(is_held[:, None], a, b), other, memory)
         return pack_attention(queries, memory, until[None], kernel=model.kernel), memory
 
     contexts = held or [None] * model.architecture.layers
     inputs = tokens[None], jnp.arange(len(tokens))[None], attend, contexts
-    hidden, memories = decoder.apply(model, params, *inputs)
+    hidden, memories, _ = decoder.apply(model, params, *inputs)
     return hidden[0] @ decoder.output_head(model, params).T, memories
 
 
