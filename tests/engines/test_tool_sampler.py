@@ -100,7 +100,7 @@ def test_pythons_output_errors_and_time_outs_reach_the_model(play):
     assert response.tokens.count(0) == 2
     assert response.answer == "Done"
     assert [m["role"] for m in response.messages] == ["assistant", "tool"] * 4 + ["assistant"]
-    assert Response.from_json(json.loads(json.dumps(response._asdict()))) == response
+    assert Response.from_json(json.loads(json.dumps(response.to_json()))) == response
 
 
 def test_a_slow_tool_holds_up_no_other_response(play, tmp_path):

@@ -47,10 +47,13 @@ def update_calls(
     layout, state = setup.model.layout, residents.state
     sizes = {"length": setup.pack_length, "rows": setup.microbatch_rows}
     shapes = Packer.for_updates(**sizes, choices=setup.policy.replayed).shapes
-    for packs in shapes if every_length else shapes[:1]:
-        yield from _pack_calls(setup, residents, trainer, layout.describe(packs, "rows"))
+    gradient, *others = (
+        call
+        for packs in (shapes if every_length else shapes[:1])
+        for call in _pack_calls(setup, residents, trainer, layout.describe(packs, "rows"))
+    )
     given = setup.algorithm.optimizer, layout, state, state.params, 1.0
-    yield Call("optimizer", apply_gradient, given)
+    yield from [gradient, Call("optimizer", apply_gradient, given), *others]
 
 
 def _pack_calls(
