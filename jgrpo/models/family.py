@@ -14,7 +14,6 @@ _FIXED_FIELDS: dict[str, tuple[object, ...]] = {
     "final_logit_softcapping": (),
     "hidden_act": ("silu", "swish"),
     "is_causal": (True,),
-    "output_router_logits": (False,),  # It adds a load-balancing term to transformers' loss.
     "partial_rotary_factor": (1,),
     "per_layer_config": ({},),
     "quantization_config": (),
@@ -22,6 +21,8 @@ _FIXED_FIELDS: dict[str, tuple[object, ...]] = {
     "use_bidirectional_attention": (False,),
     "use_mrope": (False,),
 }
+# For families with experts. This field adds a load-balancing term to transformers' loss.
+NO_BALANCING_LOSS: dict[str, tuple[object, ...]] = {"output_router_logits": (False,)}
 
 
 class Norms(NamedTuple):

@@ -39,6 +39,7 @@ from tests.models import families
         ({"model_type": "gemma3", "text_config": {}, "quantization_config": {}}, "quantization"),
         ({"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "ministral3"),
         ({"model_type": "qwen3_moe", "output_router_logits": True}, "output_router_logits"),
+        ({"model_type": "gpt_oss", "output_router_logits": True}, "output_router_logits"),
         ({"model_type": "qwen3_moe", "num_experts": 4}, r"experts \(4\) .* num_experts_per_tok"),
         ({"model_type": "qwen3_moe", "decoder_sparse_step": 0}, "decoder_sparse_step"),
         ({"model_type": "qwen3_moe", "quantization_config": {"quant_method": "fp8"}}, "quantiz"),
@@ -74,6 +75,10 @@ def test_longrope_ends_the_context_where_its_frequencies_would_change(tmp_path, 
     assert read_architecture(folder).context_length == 128
     log_caveats(folder, "model.name", is_float16=False)
     assert "model.name uses LongRoPE, so its context is limited to 128 tokens" in caplog.text
+
+
+def test_a_dense_model_may_have_a_field_about_routers(tmp_path):
+    assert not read_architecture(tiny.write_config(tmp_path, output_router_logits=True)).experts
 
 
 def test_which_of_qwens_layers_have_experts(tmp_path):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jgrpo.models.family import Clamp, Experts, Family, attention_biases, windows
+from jgrpo.models.family import NO_BALANCING_LOSS, Clamp, Experts, Family, attention_biases, windows
 
 
 def _switches(config: Any) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def _switches(config: Any) -> dict[str, Any]:
 FAMILY = Family(
     "GptOssForCausalLM",
     _switches,
-    fixed={"quant_method": ("mxfp4",)},
+    fixed=NO_BALANCING_LOSS | {"quant_method": ("mxfp4",)},
     free=("quantization_config",),
     overflows_float16=True,
 )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jgrpo.models.families import qwen3
-from jgrpo.models.family import Experts, Family
+from jgrpo.models.family import NO_BALANCING_LOSS, Experts, Family
 
 
 def _switches(config: Any) -> dict[str, Any]:
@@ -20,4 +20,4 @@ def _switches(config: Any) -> dict[str, Any]:
     return qwen3.FAMILY.switches(config) | {"experts": experts if experts.layers else None}
 
 
-FAMILY = Family("Qwen3MoeForCausalLM", _switches, fixed={"layer_types": ()})
+FAMILY = Family("Qwen3MoeForCausalLM", _switches, fixed=NO_BALANCING_LOSS | {"layer_types": ()})
