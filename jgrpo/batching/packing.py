@@ -132,9 +132,9 @@ class Packer(NamedTuple):
     choices: tuple[int, int] | None = None  # The shape of a token's experts, if they are replayed.
 
     @classmethod
-    def plain(cls, *, length: int, rows: int) -> "Packer":
+    def plain(cls, *, length: int, rows: int, choices: tuple[int, int] | None = None) -> "Packer":
         """For micro-batches whose arrays are all `[rows, length]`."""
-        return cls(rows, Size(length, length, length))
+        return cls(rows, Size(length, length, length), choices=choices)
 
     @classmethod
     def for_updates(

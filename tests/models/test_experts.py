@@ -189,7 +189,7 @@ def test_the_sampler_records_every_inputs_experts_and_the_update_replays_them(fo
             np.testing.assert_array_equal(recorded, expected)
 
     # The packs are long enough for the last layer to skip the tokens that predict nothing.
-    (packs,) = Packer.plain(length=2560, rows=1)._replace(choices=choices).pack(groups)
+    (packs,) = Packer.plain(length=2560, rows=1, choices=choices).pack(groups)
     policy = PolicyModel(model, Distribution(), replayed=choices)
     states = jax.jit(gradient.predicting_states, static_argnums=0)
     assert not states(policy, params, packs)[1].overruled.any()

@@ -54,13 +54,13 @@ def stored_stack(
         each = [claim(f"{layer}.{e}.{projection}.weight", shape[1:], False) for e in range(count)]
         return Stack(lambda e: each[e][:])
 
-    whole, part = f"{layer}.down_proj", slice(None)
+    whole, part = ".".join(_joined_name((layer, projection, leaf))), slice(None)
     if projection != "down_proj":
-        whole, outputs, is_up = f"{layer}.gate_up_proj", 2 * outputs, int(projection == "up_proj")
+        outputs, is_up = 2 * outputs, int(projection == "up_proj")
         half = slice(is_up * shape[1], (is_up + 1) * shape[1])
         part = slice(is_up, None, 2) if has_bias else half
     if leaf == "bias":
-        return claim(f"{whole}_bias", (count, outputs), False)[:][:, part].ravel()
+        return claim(whole, (count, outputs), False)[:][:, part].ravel()
     if not has_bias:
         stack = claim(whole, (count, outputs, inputs), False)
         return Stack(lambda e: stack[e : e + 1][0, part])
@@ -73,7 +73,7 @@ def stored_stack(
 
 
 def _joined_name(path: At) -> At:
-    """The path of gpt-oss's tensor that holds this stack."""
+    """The path of the tensor that holds this stack, in files that join gate and up."""
     *layer, projection, leaf = path
     name = "down_proj" if projection == "down_proj" else "gate_up_proj"
     return *layer, name + "_bias" * (leaf == "bias")

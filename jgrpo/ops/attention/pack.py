@@ -37,9 +37,10 @@ def pack_attention(
     its softmaxes, with no value.
     """
     size, mask = queries.shape[-1], Mask(visible_until, window)
+    scaled = queries * size**-0.5
     if sinks is None:
-        return _in_blocks(kernel, queries * size**-0.5, memory, mask)
-    inputs = _with_sink_token(sinks, queries * size**-0.5, memory, mask)
+        return _in_blocks(kernel, scaled, memory, mask)
+    inputs = _with_sink_token(sinks, scaled, memory, mask)
     return _in_blocks(kernel, *inputs)[..., 1:, :size]
 
 

@@ -43,8 +43,10 @@ def engine_for(
         find_executable(config.vllm.executable)
 
     def mismatch(params: Params, groups: Sequence[Group]) -> float:
-        packer = Packer.plain(length=setup.pack_length, rows=setup.microbatch_rows)
-        packer, total = packer._replace(choices=setup.policy.replayed), 0.0
+        packer = Packer.plain(
+            length=setup.pack_length, rows=setup.microbatch_rows, choices=setup.policy.replayed
+        )
+        total = 0.0
         for packs in PackFeed(setup.model.layout, packer).microbatches(groups):
             logprobs = score(setup.policy, params, packs).logprobs
             total += float(jnp.abs(logprobs - packs.sampler_logprobs).sum())

@@ -28,8 +28,12 @@ def without_stop(response: str, stop: Sequence[str]) -> str:
     return before + string * is_open
 
 
+def _final_channel(response: str) -> str:
+    return _FINAL_CHANNEL.split(response)[-1]
+
+
 def after_thinking(response: str) -> str:
-    return _FINAL_CHANNEL.split(response)[-1].rpartition("</think>")[2].strip()
+    return _final_channel(response).rpartition("</think>")[2].strip()
 
 
 def last_block(response: str, tag: str) -> str | None:
@@ -41,7 +45,7 @@ def last_block(response: str, tag: str) -> str | None:
 
 def final_answer(response: str) -> str:
     """Returns the last `<answer>` block, or else the whole response or gpt-oss's final channel."""
-    response = _FINAL_CHANNEL.split(response)[-1]
+    response = _final_channel(response)
     block = last_block(response, "answer")
     return response.strip() if block is None else block
 
