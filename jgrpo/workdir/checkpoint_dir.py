@@ -1,16 +1,12 @@
-"""The checkpoint folder: its path, the lease on it, and what writing from several hosts needs."""
+"""The checkpoint folder: its path, the lease on it, and the errors of using it."""
 
 import contextlib
-import dataclasses
 import re
 import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import jax
-import orbax.checkpoint as ocp
 from etils import epath
 
 from jgrpo.system import InputError, RunError, hosts
@@ -108,42 +104,3 @@ def cause_of(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     return re.split(r" \[\w[\w ]*='", f"{type(error).__name__}: {error}")[0][:600]
-
-
-@dataclasses.dataclass
-class _Write:
-    """Wraps one of Orbax's write futures, and ends the process if the write fails."""
-
-    future: Any
-
-    def result(self, timeout: float | None = None) -> Any:
-        try:
-            return self.future.result(timeout)
-        except Exception as error:
-            hosts.abandon(f"it cannot write its part of a checkpoint: {cause_of(error)}")
-
-
-class _ImpatientArrays(ocp.StandardCheckpointHandler):
-    typestr = ocp.StandardCheckpointHandler.typestr  # Checkpoints name the standard handler.
-
-    async def async_save(self, *args: Any, **options: Any) -> Any:
-        return jax.tree.map(_Write, await super().async_save(*args, **options))
-
-
-class _ImpatientJson(ocp.JsonCheckpointHandler):
-    typestr = ocp.JsonCheckpointHandler.typestr
-
-    async def async_save(self, *args: Any, **options: Any) -> Any:
-        return jax.tree.map(_Write, await super().async_save(*args, **options))
-
-
-def impatient_handlers() -> ocp.handlers.CheckpointHandlerRegistry:
-    """Returns Orbax's save handlers, changed so that a failed write ends its process.
-
-    That stops the other hosts too. Otherwise they would wait at different barriers for 20 minutes.
-    """
-    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
-    for item in ("params", "moments"):
-        registry.add(item, ocp.args.StandardSave, _ImpatientArrays())
-    registry.add("progress", ocp.args.JsonSave, _ImpatientJson())
-    return registry

@@ -16,7 +16,8 @@ from jgrpo.learner.optimizer import TrainState
 from jgrpo.ops.checksums import checksums_of, differ, is_finite, json_checksum
 from jgrpo.system import InputError, RunError, hosts, interrupts, log
 from jgrpo.system.runtime import is_out_of_memory
-from jgrpo.workdir.checkpoint_dir import Lease, cause_of, explaining_errors, impatient_handlers
+from jgrpo.workdir.checkpoint_dir import Lease, cause_of, explaining_errors
+from jgrpo.workdir.handlers import impatient_handlers, read_arrays
 
 FORMAT_VERSION = 2
 
@@ -134,10 +135,7 @@ class Checkpoints:
 
     def arrays(self, step: int, item: str, shapes: Any, progress: Progress) -> Any:
         """Restores and verifies `params` or `moments`, resharding them to match `shapes`."""
-        read = functools.partial(
-            ocp.StandardCheckpointHandler().restore, args=ocp.args.StandardRestore(shapes)
-        )
-        tree = self._restore(step, item, read)
+        tree = self._restore(step, item, functools.partial(read_arrays, shapes=shapes))
         expected = progress.get("checksums", {})  # Format 1 has none.
         if differ(item, expected, checksums_of(item, tree)):
             raise DamagedError(f"{self.folder / str(step)} is damaged: its {item} have changed")

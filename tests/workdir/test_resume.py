@@ -1,6 +1,5 @@
 """Runs that are stopped, killed or damaged, and then resumed."""
 
-import gc
 import json
 import os
 import resource
@@ -185,8 +184,6 @@ DAMAGE = {
 }
 
 
-# The ignored warning comes from Orbax's reads of the damaged checkpoint.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_falls_back_loudly(train, finished, copy, caplog, damage):
     DAMAGE[damage](copy / "checkpoints/20")
@@ -194,7 +191,6 @@ def test_a_damaged_checkpoint_falls_back_loudly(train, finished, copy, caplog, d
     assert "FELL BACK to step 18" in caplog.text and "TensorStore details" not in caplog.text
     assert checkpoints(copy) == ["18", "20", "damaged-20"]
     assert outcome(copy) == outcome(finished)
-    gc.collect()
 
 
 def test_an_empty_config_is_restored_from_the_checkpoint(train, finished, copy, capsys):
