@@ -57,7 +57,9 @@ def slurm_task(index, address):
 
 
 def finish(processes):
-    return zip(*map(runs.finish, processes), strict=True)
+    """Reads both outputs at once: a process whose pipe is full blocks, and the other with it."""
+    with ThreadPoolExecutor(len(processes)) as pool:
+        return zip(*pool.map(runs.finish, processes), strict=True)
 
 
 def newest(folder):
@@ -152,13 +154,14 @@ def test_a_signal_to_either_saves_and_the_run_ends_with_the_same_bits(launch, tr
     statuses, outputs = finish(processes)
     assert (statuses, "saved step" in outputs[0]) == ((143, 143), True), outputs
 
-    # Only process 1 reads these shards, yet both must fall back to an earlier checkpoint. (Tiny
+    # Without the shards that process 1 wrote, both must fall back to an earlier checkpoint. (Tiny
     # shards would be stored elsewhere.)
     shutil.rmtree(
         tmp_path / f"stopped/checkpoints/{newest(tmp_path / 'stopped')}/params/ocdbt.process_1"
     )
     statuses, outputs = finish(launch(tmp_path / "stopped", *settings, **options))
     assert (statuses, "FELL BACK" in outputs[0]) == ((0, 0), True), outputs
+    assert not any("Traceback" in output for output in outputs), outputs
     assert outcome(tmp_path / "stopped") == outcome(tmp_path / "whole")
 
     alone = train(tmp_path / "alone", *SETTINGS, *settings, "num_steps=2", **options)
