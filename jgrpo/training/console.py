@@ -46,8 +46,8 @@ def _is_not_orbax_error(record: logging.LogRecord) -> bool:
 def quiet_orbax() -> Iterator[None]:
     """Hides the traceback that Orbax prints for each failed array. jgrpo reports the cause once.
 
-    Orbax closes its event loop at the first failure, while TensorStore's threads still report to
-    it. No caller can catch what they raise, so Python hands that to `sys.unraisablehook`.
+    Orbax closes its event loop at the first failed write, while TensorStore's threads still report
+    to it. No caller can catch what they raise, so Python hands that to `sys.unraisablehook`.
     """
 
     def on_unraisable(event: "sys.UnraisableHookArgs") -> None:
