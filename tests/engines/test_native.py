@@ -10,6 +10,7 @@ from jgrpo.batching.packing import Group, Sample, pack
 from jgrpo.data import load_problems
 from jgrpo.engines.native import cache, decoding, scheduler
 from jgrpo.engines.native.engine import NativeEngine
+from jgrpo.engines.native.inputs import Rows, idle_chunk, idle_slots
 from jgrpo.engines.protocol import Request, Response
 from jgrpo.engines.sampling import Sampling, Span
 from jgrpo.learner.gradient import PolicyModel, score
@@ -253,7 +254,7 @@ def test_a_freed_twin_does_not_make_two_prompts_pass_for_one():
     # The first row's window has left its prompt. Twin 1 has since gone to the second row's prompt.
     twins = jnp.array([[7, 1, 2, 3, 4, 5], [0, 1, 6, 0, 0, 0]])
     start, paging = np.array([11, 4]), Paging(page=2, tile=3, chunk=4, wide=(2, 2))
-    rows = decoding.Rows(np.ones(2, bool), None, start, np.array([5, 5]), twins, twins)
+    rows = Rows(np.ones(2, bool), None, start, np.array([5, 5]), twins, twins)
     lookup = decoding._access(rows, start[:, None], SAMPLING, paging.page, window=5).lookup
     normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     shapes = pool_shapes(paging, pages=8, heads=1, size=4, dtype=np.float32)
@@ -300,7 +301,7 @@ def test_no_program_copies_the_cache(tiny_model, dtype):
     sampling = dataclasses.replace(SAMPLING, max_prompts=1024, max_prompt_tokens=4096, slots=32)
     pools, pages = cache.shapes(model, sampling), np.zeros((32, 2), np.int32)
     assert pools[0][0].dtype.itemsize == jnp.dtype(dtype).itemsize
-    slots, rows = decoding.idle_slots(model, sampling, 32), decoding.idle_chunk(model, sampling)
+    slots, rows = idle_slots(model, sampling, 32), idle_chunk(model, sampling)
     for program in (
         decoding.decode.lower(model, sampling, params, jax.random.key(0), pools, slots, 1),
         decoding.prefill.lower(model, sampling, params, pools, rows),
@@ -393,8 +394,8 @@ def test_sampling_lowers_for_accelerators(tiny_folder, kernel, platform, changes
     model = model.clone(dtype=jnp.bfloat16, attention_dtype=jnp.bfloat16)
     model = decoding.sampling_model(model.clone(paging=emulation.paging_for(kernel)))
     sampling = dataclasses.replace(SAMPLING, **changes)
-    pools, rows = cache.shapes(model, sampling), decoding.idle_chunk(model, sampling)
-    inputs = jax.random.key(0), pools, decoding.idle_slots(model, sampling, sampling.slots), 1
+    pools, rows = cache.shapes(model, sampling), idle_chunk(model, sampling)
+    inputs = jax.random.key(0), pools, idle_slots(model, sampling, sampling.slots), 1
     with emulation.lowering():
         text = tiny.export_for(platform, decoding.decode, model, sampling, params, *inputs)
         prefill = tiny.export_for(platform, decoding.prefill, model, sampling, params, pools, rows)

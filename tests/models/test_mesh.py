@@ -14,6 +14,7 @@ from jgrpo.config.sections.model import MeshConfig
 from jgrpo.config.sections.update import OptimizerConfig
 from jgrpo.engines.native import cache, decoding
 from jgrpo.engines.native.engine import NativeEngine
+from jgrpo.engines.native.inputs import idle_slots
 from jgrpo.engines.protocol import Request, Response
 from jgrpo.engines.sampling import Sampling
 from jgrpo.learner.gradient import PolicyModel, accumulator
@@ -136,7 +137,7 @@ def test_decoding_gathers_neither_a_weight_nor_a_cache(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
     model, params = tiny.load(tiny.write_model(tmp_path, **sizes), "2x2x2")
     model = decoding.sampling_model(model)
-    slots = decoding.idle_slots(model, SAMPLING, SAMPLING.slots)
+    slots = idle_slots(model, SAMPLING, SAMPLING.slots)
     inputs = jax.random.key(0), cache.shapes(model, SAMPLING), slots, 1
     text = decoding.decode.lower(model, SAMPLING, params, *inputs).compile().as_text()
     shapes = re.findall(r"\[([\d,]+)\]\S* all-gather\(", text)

@@ -24,6 +24,7 @@ from jgrpo.diagnostics.checkup.runner import Options
 from jgrpo.diagnostics.checkup.table import Row
 from jgrpo.diagnostics.least_time import decoding_bytes
 from jgrpo.engines.native import cache, decoding
+from jgrpo.engines.native.inputs import idle_slots
 from jgrpo.engines.sampling import Sampling
 from jgrpo.learner.footprint import Sizes
 from jgrpo.learner.gradient import PolicyModel
@@ -145,7 +146,7 @@ def _time_decode(model: Decoder, count: int, length: int) -> Row:
         max_prompts=-(-count // _GROUP_SIZE),
         max_prompt_tokens=length,
     )
-    pools, slots = zeros(cache.shapes(model, sampling)), decoding.idle_slots(model, sampling, count)
+    pools, slots = zeros(cache.shapes(model, sampling)), idle_slots(model, sampling, count)
     rows, slots.limit[:] = slots.rows, sampling.max_new_tokens
     rows.active[:], rows.prompt_length[:], rows.start[:] = True, length, 2 * length - 1
     # On each replica, the groups' prompts come first, and then each response's own pages.

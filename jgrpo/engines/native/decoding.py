@@ -1,19 +1,15 @@
-"""The native sampler's jitted programs: prefill, copy and decode, over the paged KV cache.
-
-Their rows are split evenly among the replicas, and a row's page numbers are its replica's.
-"""
+"""The native sampler's jitted programs: prefill, copy and decode, over the paged KV cache."""
 
 import dataclasses
 import functools
-from typing import Generic, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Float, Int
 
-from jgrpo.batching.packing import Arrays
-from jgrpo.engines.native.cache import AXES, Cache, table_width, windowed_layers
+from jgrpo.engines.native.cache import AXES, Cache, windowed_layers
+from jgrpo.engines.native.inputs import NO_PAGE, Rows, Slots
 from jgrpo.engines.sampling import Sampling, recorded_choices
 from jgrpo.models.decoder import Decoder, Params, apply, output_head
 from jgrpo.models.settings import Hidden
@@ -24,37 +20,7 @@ from jgrpo.ops.sampling import Distributions, sample, sample_each
 
 # The most tokens that one call decodes. The host looks for stop strings between calls.
 BURST = 16
-NO_PAGE = 2**30  # A write to this page is skipped.
 _BUNDLES = range(3, 9)  # Smaller ones would not repay compiling a second loop for each layer.
-
-
-class Rows(NamedTuple, Generic[Arrays]):
-    """`B` sequences, each with `Q` tokens to feed to the decoder, all within one page."""
-
-    active: Bool[Arrays, "B"]
-    tokens: Int[Arrays, "B Q"]
-    start: Int[Arrays, "B"]  # The position of the first of the tokens.
-    prompt_length: Int[Arrays, "B"]
-    table: Int[Arrays, "B W"]
-    twins: Int[Arrays, "B W"] | None  # The same pages in the pools of any windowed layers.
-
-
-class Slots(NamedTuple, Generic[Arrays]):
-    """The responses in the `S` decoding slots. The host fills them in anew for each burst."""
-
-    rows: Rows[Arrays]  # A response's next input is its last token, or at first the prompt's.
-    noise: UInt32[Arrays, "S"]  # Folded into the random key: the request's id, or `Options.seed`.
-    member: Int[Arrays, "S"]  # The response's index in its group.
-    limit: Int[Arrays, "S"]
-
-    # Read only if the sampler `takes_options`.
-    temperature: Float[Arrays, "S"]
-    top_p: Float[Arrays, "S"]
-    top_k: Int[Arrays, "S"]
-
-    @property
-    def generated(self) -> Int[Arrays, "S"]:
-        return self.rows.start + 1 - self.rows.prompt_length
 
 
 class Burst(NamedTuple):
@@ -69,29 +35,6 @@ class Burst(NamedTuple):
 def sampling_model(model: Decoder) -> Decoder:
     """Returns the model with the sampling layout and no remat, for `prefill` and `decode`."""
     return model.clone(layout=dataclasses.replace(model.layout, is_sampling=True), remat=False)
-
-
-def prefill_chunk(model: Decoder) -> int:
-    """The pages that a replica fills in one call. An fsdp group's devices all see its tokens."""
-    return max(1, model.paging.prefill // model.layout.mesh.shape["fsdp"])
-
-
-def _idle_rows(model: Decoder, sampling: Sampling, count: int, tokens: int) -> Rows[np.ndarray]:
-    shapes = (count, tokens), count, count, (count, table_width(model, sampling))
-    inputs, start, prompt_length, table = (np.zeros(shape, np.int32) for shape in shapes)
-    twins = table.copy() if windowed_layers(model, sampling) else None
-    return Rows(np.zeros(count, bool), inputs, start, prompt_length, table, twins)
-
-
-def idle_chunk(model: Decoder, sampling: Sampling) -> Rows[np.ndarray]:
-    """The input of a `prefill` that has nothing to do."""
-    count = prefill_chunk(model) * model.layout.replicas
-    return _idle_rows(model, sampling, count, model.paging.page)
-
-
-def idle_slots(model: Decoder, sampling: Sampling, count: int) -> Slots[np.ndarray]:
-    kinds = np.uint32, np.int32, np.int32, np.float32, np.float32, np.int32
-    return Slots(_idle_rows(model, sampling, count, 1), *(np.zeros(count, kind) for kind in kinds))
 
 
 @jax.tree_util.register_dataclass

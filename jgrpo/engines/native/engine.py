@@ -101,7 +101,7 @@ class _Batch:
             [cache.page_table(model, sampling) for _ in range(layout.replicas)],
             slots=sampling.slots // layout.replicas,
             burst=decoding.BURST,
-            chunk=decoding.prefill_chunk(model),
+            chunk=inputs.prefill_chunk(model),
         )
         self._routes = None
         if choices := recorded_choices(model, sampling):
@@ -138,7 +138,7 @@ class _Batch:
         self._copy()
         for width in [self._sampling.slots, *self._narrower]:
             hosts.check()
-            self._decode(decoding.idle_slots(self._model, self._sampling, width), min_active=1)
+            self._decode(inputs.idle_slots(self._model, self._sampling, width), min_active=1)
 
     def advance(self) -> list[Result]:
         """Starts waiting responses, decodes a burst, and returns the requests that are finished."""
@@ -156,7 +156,7 @@ class _Batch:
             for number, replica in enumerate(replicas)
             for slot, draft in enumerate(replica.running, number * width // len(replicas))
         ]
-        slots = decoding.idle_slots(model, sampling, width)
+        slots = inputs.idle_slots(model, sampling, width)
         for slot, replica, draft in seated:
             inputs.seat(slots, slot, draft, replica.table, sampling)
         tokens, logprobs, counts, experts = self._decode(slots, min_active)
@@ -192,7 +192,7 @@ class _Batch:
         windowed = cache.windowed_layers(self._model, self._sampling)
         self._cache = decoding.copy(self._model, windowed, self._cache, *pairs)
 
-    def _decode(self, slots: decoding.Slots, min_active: int) -> decoding.Burst:
+    def _decode(self, slots: inputs.Slots, min_active: int) -> decoding.Burst:
         given = self._params, self._key, self._cache, slots, np.int32(min_active)
         self._cache, burst = decoding.decode(self._model, self._sampling, *given)
         return jax.tree.map(np.asarray, burst)

@@ -10,6 +10,7 @@ import numpy as np
 from jgrpo.batching.packing import Packer
 from jgrpo.config.sections.update import TrainerConfig
 from jgrpo.engines.native import cache, decoding
+from jgrpo.engines.native.inputs import idle_chunk, idle_slots
 from jgrpo.engines.sampling import Sampling
 from jgrpo.learner.gradient import Lesson, accumulator, score
 from jgrpo.learner.optimizer import apply_gradient
@@ -33,10 +34,10 @@ class Call(NamedTuple):
 def sampling_calls(model: Decoder, sampling: Sampling, params: Params) -> Iterator[Call]:
     """`model` is from `sampling_model`, and `params` has the shapes of the trainer's weights."""
     params, pools = narrow_shapes(model, params), cache.shapes(model, sampling)
-    slots = decoding.idle_slots(model, sampling, sampling.slots)
+    slots = idle_slots(model, sampling, sampling.slots)
     key = jax.eval_shape(jax.random.key, 0)
     yield Call("decode", decoding.decode, (model, sampling, params, key, pools, slots, np.int32(1)))
-    rows = decoding.idle_chunk(model, sampling)
+    rows = idle_chunk(model, sampling)
     yield Call("prefill", decoding.prefill, (model, sampling, params, pools, rows))
 
 
