@@ -13,9 +13,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jgrpo.models.architecture import Architecture
-from jgrpo.models.blocks import Block, RMSNorm, Table, scaled
+from jgrpo.models.blocks.basic import RMSNorm, Table, scaled
+from jgrpo.models.blocks.layer import Block
+from jgrpo.models.blocks.settings import Attend, Hidden, Settings
 from jgrpo.models.layout import Layout
-from jgrpo.models.settings import Attend, Hidden, Settings
 from jgrpo.ops.attention import Kernel, KeyValues, Paging, Window, pack_attention
 from jgrpo.ops.experts.routing import Routes, Routing
 from jgrpo.ops.masks import Selection

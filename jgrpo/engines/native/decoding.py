@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 from jgrpo.engines.native.cache import AXES, Cache, windowed_layers
 from jgrpo.engines.native.inputs import NO_PAGE, Rows, Slots
 from jgrpo.engines.sampling import Sampling, recorded_choices
+from jgrpo.models.blocks.settings import Hidden
 from jgrpo.models.decoder import Decoder, Params, apply, output_head
-from jgrpo.models.settings import Hidden
 from jgrpo.ops.attention import KeyValues, Lookup, Pool, copy_pages, paged_attention, write_tokens
 from jgrpo.ops.experts.routing import EXPERT_DTYPE, Routing
 from jgrpo.ops.matmul import linear

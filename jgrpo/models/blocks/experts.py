@@ -10,9 +10,9 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jgrpo.models.blocks.settings import Hidden, Settings
 from jgrpo.models.family import Experts
 from jgrpo.models.layout import EXPERT_MATRICES
-from jgrpo.models.settings import Hidden, Settings
 from jgrpo.ops.experts.mixture import Tiling, mix
 from jgrpo.ops.experts.routing import Routes, Routing, route
 from jgrpo.ops.matmul import linear

@@ -1,0 +1,1 @@
+"""The blocks that every family's decoder is built from. `Architecture` has their switches."""
