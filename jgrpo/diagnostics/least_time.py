@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from jgrpo.batching.packing import Group, Sample
-from jgrpo.engines.native import cache
+from jgrpo.engines.native import cache, states
 from jgrpo.engines.sampling import Sampling
 from jgrpo.learner.throughput import FlopCounter
 from jgrpo.models.chips import Chip
@@ -38,8 +38,12 @@ def sampling_seconds(
     arch, generated, attended = model.architecture, np.arange(new) + 0.5, 0.0
     for window, layers in arch.windows.items():
         own, shared = np.minimum(generated, window), np.clip(window - generated, 0, length)
-        attended += layers / arch.layers * (prompts * shared + responses * own).sum()
-    reading = decoding_bytes(model, steps, attended) / chip.bandwidth
+        attended += (
+            layers / (arch.attention_layers or 1) * (prompts * shared + responses * own).sum()
+        )
+    # Each token of a hybrid reads its state, and writes it again.
+    recurred = 2 * responses * new * states.state_bytes(model) / model.layout.replicas
+    reading = (decoding_bytes(model, steps, attended) + recurred) / chip.bandwidth
     both_passes = update_seconds(
         chip, model, param_shapes(model), sampling, prompts=prompts, length=length
     )

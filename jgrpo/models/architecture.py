@@ -8,17 +8,20 @@ from typing import Any, Literal
 import transformers
 
 from jgrpo.models.families import FAMILIES, TEXT_TYPES
-from jgrpo.models.family import Experts, Family, Norms
+from jgrpo.models.family import DeltaNet, Experts, Family, Norms
 from jgrpo.models.hf.rope import SCALINGS, Rope, rope_of
 from jgrpo.system import InputError, log
 from jgrpo.system.userfiles import read_json
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"  # The entries of `layer_types`.
+# The entries of `layer_types`.
+_FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "query_pre_attn_scalar"),
     *("num_experts", "num_local_experts", "num_experts_per_tok", "moe_intermediate_size"),
-    *("decoder_sparse_step", "swiglu_limit"),
+    *("decoder_sparse_step", "swiglu_limit", "full_attention_interval", "linear_conv_kernel_dim"),
+    *("linear_num_key_heads", "linear_num_value_heads"),
+    *("linear_key_head_dim", "linear_value_head_dim"),
 )
 
 
@@ -45,7 +48,9 @@ class Architecture:
     activation: Literal["silu", "gelu"] = "silu"
     query_scale: float = 1.0  # On top of attention's usual `head_size**-0.5`.
     has_sinks: bool = False  # Each head has a learned score that joins its softmax, with no value.
+    has_output_gate: bool = False  # `q_proj` also gives a gate for each head's output.
     experts: Experts | None = None
+    delta_net: DeltaNet | None = None
 
     norm_epsilon: float
     norms: Norms = dataclasses.field(default_factory=Norms)
@@ -68,10 +73,19 @@ class Architecture:
         return own or Rope(self.rope_frequencies, self.rope_scale)
 
     @property
+    def linear_layers(self) -> tuple[int, ...]:
+        return self.delta_net.layers if self.delta_net else ()
+
+    @property
+    def attention_layers(self) -> int:
+        """The number of layers that have softmax attention, and so cache keys and values."""
+        return self.layers - len(self.linear_layers)
+
+    @property
     def windows(self) -> dict[float, int]:
         """The number of layers that have each size of window. Full attention's is infinite."""
         windowed = len(self.windowed_layers)
-        counts = {math.inf: self.layers - windowed}
+        counts = {math.inf: self.attention_layers - windowed}
         return counts | {float(self.window): windowed} if self.window else counts
 
     @property
@@ -95,7 +109,9 @@ def read_architecture(folder: Path) -> Architecture:
     if config.num_attention_heads % config.num_key_value_heads:
         raise InputError(f"{path}: num_key_value_heads must divide num_attention_heads")
     switches = family.switches(config)
-    _check_windows(config, switches, path)
+    _check_layer_types(config, switches, path)
+    if (delta_net := switches.get("delta_net")) and delta_net.heads % delta_net.key_heads:
+        raise InputError(f"{path}: linear_num_key_heads must divide linear_num_value_heads")
     if (experts := switches.get("experts")) and not experts.active <= experts.total < 2**15:
         raise InputError(
             f"{path}: the number of experts ({experts.total}) must be at least "
@@ -159,7 +175,7 @@ def _read_config(path: Path) -> tuple[Family, Any]:
     if not (family := FAMILIES.get(kind)):
         raise InputError(
             f"{path}: model_type {kind!r} is not supported; jgrpo loads {', '.join(FAMILIES)}, "
-            f"and the text models of {' and '.join(TEXT_TYPES)}"
+            f"and the text models of {', '.join(TEXT_TYPES)}"
         )
     _check_fields(fields, family.allowed_values, path)
     if scheme := fields.get("quantization_config"):
@@ -194,8 +210,9 @@ def _check_fields(fields: dict[str, Any], allowed: dict[str, tuple], path: Path)
             raise InputError(f"{path}: {name}={fields[name]!r} is not supported")
 
 
-def _check_windows(config: Any, switches: dict[str, Any], path: Path) -> None:
-    known = {_FULL, _SLIDING} if "window" in switches else {_FULL}
+def _check_layer_types(config: Any, switches: dict[str, Any], path: Path) -> None:
+    needs = {_SLIDING: "window", _LINEAR: "delta_net"}
+    known = {_FULL, *(kind for kind, switch in needs.items() if switch in switches)}
     if others := set(getattr(config, "layer_types", None) or ()) - known:
         raise InputError(f"{path}: {min(others)!r} in layer_types is not supported")
     if not (type(window := switches.get("window", 1)) is int and window > 0):

@@ -9,6 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.tree_util import Partial
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
@@ -19,6 +20,7 @@ from jgrpo.models.blocks.settings import Attend, Hidden, Settings
 from jgrpo.models.layout import Layout
 from jgrpo.ops.attention import Kernel, KeyValues, Paging, Window, pack_attention
 from jgrpo.ops.experts.routing import Routes, Routing
+from jgrpo.ops.linear_attention import Projected, Tree, pack_delta_net
 from jgrpo.ops.masks import Selection
 from jgrpo.ops.remat import rematerialised, weights_first
 from jgrpo.ops.rope import rotation_at
@@ -28,7 +30,7 @@ Params: TypeAlias = dict[str, Any]
 
 class Outputs(NamedTuple):
     hidden: Hidden
-    kept: list[Any]  # The second result of `attend` in each layer.
+    kept: list[Any]  # The second result of each layer's `Attend` or `Recur`.
     routes: Routes | None  # None without experts.
 
 
@@ -69,12 +71,11 @@ class Decoder(nn.Module):
             Table(arch, name="lm_head")()
 
         # The layers are unrolled, since a scan would copy each layer's weights out of a stacked
-        # array. They share one jitted function, so only the first of each kind is traced.
+        # array. They share jitted functions, so only the first of each kind is traced.
         settings = Settings(arch, self.dtype, self.attention_dtype, layout, self.lora_scale, attend)
-        block = Block(settings, parent=None)
-        run = jax.jit(rematerialised(block.apply) if self.remat else block.apply)
-        init, results = jax.jit(block.init), []
+        kinds, results = [self._jitted(settings, is_linear) for is_linear in (False, True)], []
         for i, context in enumerate(contexts):
+            init, run = kinds[i in arch.linear_layers]
             name, constants = f"layers.{i}", (rotations[arch.rope_in(i)], context, routings.get(i))
             if self.is_initializing():
                 fresh = init(self.make_rng("params"), x, *constants)
@@ -90,6 +91,13 @@ class Decoder(nn.Module):
         routes = [results[i][1] for i in arch.sparse_layers]
         stacked = jax.tree.map(lambda *each: jnp.stack(each, axis=2), *routes) if routes else None
         return Outputs(RMSNorm(arch, name="norm")(x), [kept for kept, _ in results], stacked)
+
+    @nn.nowrap
+    def _jitted(self, settings: Settings, is_linear: bool) -> tuple[Callable, Callable]:
+        """The functions that initialise and apply one kind of layer."""
+        block = Block(settings, is_linear, parent=None)
+        run = rematerialised(block.apply) if self.remat else block.apply
+        return jax.jit(block.init), jax.jit(run)
 
     @nn.nowrap
     def _with_gradient_barrier(self, params: Params, x: Hidden) -> tuple[Params, Hidden]:
@@ -139,6 +147,25 @@ def _attend_in_pack(
     return attend(queries, memory, sinks, mask)[0], None
 
 
+def _recur_in_pack(
+    model: Decoder, tree: Tree, given: Projected, filters: Float[Array, "W K channels"]
+) -> tuple[Float[Array, "B T H Dv"], None]:
+    """Runs `pack_delta_net` on each device's shard. Only its inputs are kept for the gradient."""
+    sizes = model.architecture.delta_net
+    assert sizes
+    rows = "rows" if len(given.rates) > 1 else None
+    heads = rows, None, "heads"
+
+    @rematerialised
+    def mix(filters: Array, given: Projected, tree: Tree) -> tuple[Array, None]:
+        return pack_delta_net(
+            given, filters, tree, key_size=sizes.key_size, dtype=model.dtype
+        ), None
+
+    inputs = (None, "heads"), heads, (rows,)
+    return model.layout.on_each_device(mix, inputs, (heads, ()))(filters, given, tree)
+
+
 def forward(
     model: Decoder,
     params: Params,
@@ -176,7 +203,11 @@ def _in_pack(
     attend = functools.partial(_attend_in_pack, model.layout, model.kernel)
     windowed = arch.windowed_within(positions.shape[1])
     window = Window.of(positions, arch.window) if arch.window and windowed else None
-    return attend, [(visible_until, window if i in windowed else None) for i in range(arch.layers)]
+    masks = [(visible_until, window if i in windowed else None) for i in range(arch.layers)]
+    if not arch.delta_net:
+        return attend, masks
+    recur = Partial(functools.partial(_recur_in_pack, model), Tree.of(visible_until))
+    return attend, [recur if i in arch.linear_layers else mask for i, mask in enumerate(masks)]
 
 
 def output_head(model: Decoder, params: Params) -> Float[Array, "V hidden"]:
@@ -186,6 +217,6 @@ def output_head(model: Decoder, params: Params) -> Float[Array, "V hidden"]:
 
 
 def init_params(architecture: Architecture, key: Array) -> Params:
-    one, contexts = jnp.ones((1, 1), jnp.int32), [None] * architecture.layers
-    variables = Decoder(architecture).init(key, one, one, lambda x, *_: (x, None), contexts)
-    return variables["params"]
+    model, one = Decoder(architecture), jnp.ones((1, 1), jnp.int32)
+    _, contexts = _in_pack(model, one, one)
+    return model.init(key, one, one, lambda x, *_: (x, None), contexts)["params"]

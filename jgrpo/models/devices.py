@@ -44,6 +44,8 @@ def misfit(shape: Shape, architecture: Architecture) -> str | None:
     if experts := architecture.experts:
         sizes.append(("mesh.fsdp", shape.fsdp, "number of experts", experts.total))
         sizes.append(("mesh.tensor", shape.tensor, "experts' MLP size", experts.size))
+    if delta_net := architecture.delta_net:
+        sizes.append(("mesh.tensor", shape.tensor, "linear_num_key_heads", delta_net.key_heads))
     for axis, parts, name, size in sizes:
         if size % parts:
             return f"{axis} ({parts}) does not divide the model's {name} ({size})"

@@ -62,6 +62,22 @@ class Experts(NamedTuple):
         return len(self.layers), self.active
 
 
+class DeltaNet(NamedTuple):
+    """Gated DeltaNet, the linear attention that takes attention's place in some `layers`."""
+
+    layers: tuple[int, ...]
+    heads: int  # Of values. Each has a state of `key_size x value_size`.
+    key_heads: int
+    key_size: int
+    value_size: int
+    width: int  # The tokens that the short convolution sees.
+
+    @property
+    def channels(self) -> int:
+        """The size of a token's queries, keys and values together."""
+        return 2 * self.key_heads * self.key_size + self.heads * self.value_size
+
+
 class Family(NamedTuple):
     model_class: str  # The only entry allowed in the config's `architectures`.
     switches: Callable[[Any], dict[str, Any]]  # Maps transformers' config to `Architecture` fields.

@@ -38,13 +38,18 @@ _AXES: dict[str | None, tuple[str, ...]] = {
 # Decoding handles few tokens at a time, so it moves activations and leaves the weights sharded.
 _WHILE_SAMPLING = _AXES | {"rows": ("data",), "stream": ("fsdp",)}
 
-# The logical (output, input) axes of each matrix. Norm scales and biases are replicated.
+# The logical (output, input) axes of each matrix. Other parameters are replicated.
 _MATRICES: dict[str, tuple[str | None, str | None]] = {
     "q_proj": ("heads", "hidden"),
     "k_proj": ("heads", "hidden"),
     "v_proj": ("heads", "hidden"),
     "qkv_proj": ("heads", "hidden"),
     "o_proj": ("hidden", "heads"),
+    "in_proj_qkv": ("heads", "hidden"),
+    "in_proj_z": ("heads", "hidden"),
+    "in_proj_a": ("heads", "hidden"),
+    "in_proj_b": ("heads", "hidden"),
+    "out_proj": ("hidden", "heads"),
     "gate_proj": ("mlp", "hidden"),
     "up_proj": ("mlp", "hidden"),
     "gate_up_proj": ("mlp", "hidden"),

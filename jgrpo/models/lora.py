@@ -29,7 +29,7 @@ class Lora:
 def projections(params: Params) -> Iterator[tuple[str, tuple[str, ...], tuple[int, int]]]:
     """The name, path and shape of each matrix that can have an adapter. Experts cannot."""
     for (*path, leaf), x in flatten_dict(params).items():
-        if path[-1].endswith("_proj") and leaf == "weight" and x.ndim == 2:
+        if "_proj" in path[-1] and leaf == "weight" and x.ndim == 2:
             yield ".".join(path), tuple(path), x.shape
 
 

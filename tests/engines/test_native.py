@@ -254,7 +254,7 @@ def test_a_freed_twin_does_not_make_two_prompts_pass_for_one():
     # The first row's window has left its prompt. Twin 1 has since gone to the second row's prompt.
     twins = jnp.array([[7, 1, 2, 3, 4, 5], [0, 1, 6, 0, 0, 0]])
     start, paging = np.array([11, 4]), Paging(page=2, tile=3, chunk=4, wide=(2, 2))
-    rows = Rows(np.ones(2, bool), None, start, np.array([5, 5]), twins, twins)
+    rows = Rows(np.ones(2, bool), None, start, np.array([5, 5]), twins, twins, None)
     lookup = decoding._access(rows, start[:, None], SAMPLING, paging.page, window=5).lookup
     normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     shapes = pool_shapes(paging, pages=8, heads=1, size=4, dtype=np.float32)

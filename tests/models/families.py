@@ -31,6 +31,27 @@ GEMMA = {
     "rope_local_base_freq": 50.0,
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
 }
+HYBRID = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "attn_output_gate": True,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "linear_conv_kernel_dim": 4,
+    "mamba_ssm_dtype": "float32",
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 100,
+        "partial_rotary_factor": 0.5,
+        "mrope_interleaved": True,
+        "mrope_section": [2, 1, 1],
+    },
+}
 TOWER = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -91,8 +112,15 @@ CONFIGS = {
         **MIXED,
         **UNTIED,
     },
+    "qwen3_5_text": HYBRID | UNTIED,
+    "qwen3_5": HYBRID | {"num_hidden_layers": 2, "layer_types": None, "full_attention_interval": 2},
 }
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 _TOWERS = {
+    "qwen3_5": {
+        "vision_config": _QWEN_TOWER | {"out_hidden_size": 32},
+        "tie_word_embeddings": True,
+    },
     "gemma3": {"vision_config": TOWER, "mm_tokens_per_image": 4},
     "mistral3": {"vision_config": TOWER | {"model_type": "pixtral"}, **UNTIED},
 }

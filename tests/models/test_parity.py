@@ -84,8 +84,10 @@ def saved_by_transformers(folder, family, **options):
     written, architecture = (source / "config.json").read_text(), read_architecture(source)
     torch.manual_seed(0)
     theirs = loader_for(source).from_config(transformers.AutoConfig.from_pretrained(source))
-    for parameter in theirs.parameters():
+    for name, parameter in theirs.named_parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
+        if name.endswith("A_log"):  # As initialised, a state would be forgotten within a token.
+            parameter.data += torch.linspace(-6, 0, len(parameter))
     theirs.save_pretrained(source, max_shard_size="20KB", **options)
     assert (source / "model.safetensors.index.json").exists()
     assert read_architecture(source) == architecture

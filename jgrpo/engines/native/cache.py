@@ -1,7 +1,8 @@
 """The sampler's KV cache on the devices: how many pages it has, and its arrays.
 
 Each replica has pages of its own, which only its slots use, so no page crosses devices. Layers
-with a sliding window have pools with fewer pages than the others'.
+with a sliding window have pools with fewer pages than the others'. A hybrid's linear layers have
+pools of states.
 """
 
 import dataclasses
@@ -12,7 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 from jax.experimental.buffer_callback import buffer_callback
 
-from jgrpo.engines.native.page_table import PageTable, WindowedPageTable
+from jgrpo.engines.native import states
+from jgrpo.engines.native.page_table import HybridPageTable, PageTable, WindowedPageTable
 from jgrpo.engines.sampling import Sampling
 from jgrpo.models.decoder import Decoder, Params
 from jgrpo.models.hf.weights import narrowed_bytes
@@ -47,12 +49,17 @@ def _local_pool(model: Decoder, pages: int) -> tuple[jax.ShapeDtypeStruct, ...]:
 def _page_bytes(model: Decoder, layers: int | None = None) -> int:
     """What a page takes on one device, in this many layers or else in all."""
     in_one = sum(x.size * x.dtype.itemsize for x in _local_pool(model, 1))
-    return in_one * (model.architecture.layers if layers is None else layers)
+    return in_one * (model.architecture.attention_layers if layers is None else layers)
 
 
 def windowed_layers(model: Decoder, sampling: Sampling) -> tuple[int, ...]:
     """The layers whose window is shorter than the longest sequence."""
     return model.architecture.windowed_within(sampling.max_prompt_tokens + sampling.max_new_tokens)
+
+
+def twinned_layers(model: Decoder, sampling: Sampling) -> tuple[int, ...]:
+    """The layers whose pools hold the pages' twins. No family has both kinds."""
+    return windowed_layers(model, sampling) or model.architecture.linear_layers
 
 
 def _reach(model: Decoder) -> int:
@@ -69,6 +76,19 @@ def table_width(model: Decoder, sampling: Sampling) -> int:
 def _fewest_pages(model: Decoder, sampling: Sampling) -> int:
     """Enough for the longest sequence, and for the original of the page that it copies."""
     return table_width(model, sampling) + 1
+
+
+def _least_bytes(model: Decoder, sampling: Sampling) -> int:
+    pages = _fewest_pages(model, sampling) * _page_bytes(model)
+    return pages + states.fewest(model) * states.state_bytes(model)
+
+
+def _ample_bytes(model: Decoder, sampling: Sampling) -> int:
+    """Enough for a short response in each slot."""
+    tokens = min(sampling.max_new_tokens, _SHORT_RESPONSE)
+    tokens += sampling.max_prompt_tokens // sampling.group_size
+    pages = sampling.slots // model.layout.replicas * tokens * token_bytes(model)
+    return pages + states.most(model, sampling) * states.state_bytes(model)
 
 
 def logit_bytes(model: Decoder, sampling: Sampling) -> int:
@@ -95,7 +115,7 @@ def with_budget(
     That is its `capacity`, less `params` and `others` more bytes. It follows from sizes and not
     from a reading, so that a resume finds the same budget.
     """
-    least = _fewest_pages(model, sampling) * _page_bytes(model)
+    least = _least_bytes(model, sampling)
     if gibibytes is None:
         layout = model.layout
         params = layout.describe_params(params)  # A caller's weights may be NumPy arrays.
@@ -128,16 +148,26 @@ def _most_pages(model: Decoder, sampling: Sampling) -> _Pages:
     return _Pages(full, min(full, windowed + fewest))  # A sequence is whole while it is prefilled.
 
 
+def _state_count(model: Decoder, sampling: Sampling) -> int:
+    """A budget that is not ample shrinks the states in proportion, and leaves the fewest pages."""
+    most, fewest, budget = states.most(model, sampling), states.fewest(model), sampling.cache_bytes
+    if budget is None or not most:
+        return most
+    spare = (budget - _least_bytes(model, sampling)) // states.state_bytes(model)
+    return max(fewest, min(most, most * budget // _ample_bytes(model, sampling), fewest + spare))
+
+
 def page_counts(model: Decoder, sampling: Sampling) -> _Pages:
     """The pages in the budget, or fewer if the slots could never fill them."""
     most, budget = _most_pages(model, sampling), sampling.cache_bytes
     if budget is None:
         return most
+    budget -= _state_count(model, sampling) * states.state_bytes(model)
     in_windowed = _page_bytes(model, len(windowed_layers(model, sampling)))
     in_full = _page_bytes(model) - in_windowed
     # The budget is divided so that both pools fill up when sequences have half of their limit.
     ratio = min(1, 2 * most.windowed / most.full)
-    share = int(budget * ratio / (in_full + ratio * in_windowed))
+    share = in_windowed and int(budget * ratio / (in_full + ratio * in_windowed))
     windowed = min(most.windowed, max(share, _fewest_pages(model, sampling)))
     full = (budget - windowed * in_windowed) // in_full if in_full else most.full
     return _Pages(min(most.full, full), windowed)
@@ -146,17 +176,16 @@ def page_counts(model: Decoder, sampling: Sampling) -> _Pages:
 def page_table(model: Decoder, sampling: Sampling) -> PageTable:
     """An empty page table for one replica."""
     (full, windowed), page = page_counts(model, sampling), model.paging.page
+    if count := _state_count(model, sampling):
+        return HybridPageTable(full, page, twins=count)
     if not windowed:
         return PageTable(full, page)
     return WindowedPageTable(full, page, twins=windowed, reach=_reach(model))
 
 
 def serves_every_slot(model: Decoder, sampling: Sampling) -> bool:
-    """Whether the budget holds a short response in each slot. With less, slots would stay idle."""
-    tokens = min(sampling.max_new_tokens, _SHORT_RESPONSE)
-    tokens += sampling.max_prompt_tokens // sampling.group_size
-    needed = sampling.slots // model.layout.replicas * tokens * token_bytes(model)
-    return sampling.cache_bytes is None or needed <= sampling.cache_bytes
+    """With a smaller budget than this needs, slots would stay idle."""
+    return sampling.cache_bytes is None or _ample_bytes(model, sampling) <= sampling.cache_bytes
 
 
 def shapes(model: Decoder, sampling: Sampling) -> Cache:
@@ -167,15 +196,21 @@ def shapes(model: Decoder, sampling: Sampling) -> Cache:
         shape = pages * layout.replicas, page, heads * layout.mesh.shape["tensor"], size
         return jax.ShapeDtypeStruct(shape, local.dtype, sharding=layout.sharding(*AXES))
 
-    windowed, layers = windowed_layers(model, sampling), range(model.architecture.layers)
-    pages = (counts.windowed if layer in windowed else counts.full for layer in layers)
-    return [tuple(map(whole, _local_pool(model, count))) for count in pages]
+    def local_pool(layer: int) -> tuple:
+        if layer in model.architecture.linear_layers:
+            return states.local_pool(model, _state_count(model, sampling))
+        is_windowed = layer in windowed_layers(model, sampling)
+        return _local_pool(model, counts.windowed if is_windowed else counts.full)
+
+    return jax.tree.map(whole, list(map(local_pool, range(model.architecture.layers))))
 
 
 def describe(model: Decoder, sampling: Sampling) -> str:
     page, counts = model.paging.page * model.layout.replicas, page_counts(model, sampling)
     tokens = f"{counts.full * page:,} tokens"
     tokens += f", or {counts.windowed * page:,} in windowed layers," * bool(counts.windowed)
+    if count := _state_count(model, sampling) * model.layout.replicas:
+        tokens += f" and {count:,} states"
     return f"{tokens} in {device_bytes(shapes(model, sampling)) / 2**30:.2f} GiB on each device"
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
 from jgrpo.engines.native.cache import AXES, Cache, windowed_layers
@@ -15,6 +16,7 @@ from jgrpo.models.blocks.settings import Hidden
 from jgrpo.models.decoder import Decoder, Params, apply, output_head
 from jgrpo.ops.attention import KeyValues, Lookup, Pool, copy_pages, paged_attention, write_tokens
 from jgrpo.ops.experts.routing import EXPERT_DTYPE, Routing
+from jgrpo.ops.linear_attention import Projected, StateAccess, States, cached_delta_net
 from jgrpo.ops.matmul import linear
 from jgrpo.ops.sampling import Distributions, sample, sample_each
 
@@ -65,6 +67,26 @@ def _access(
     return _Access(own, rows.start % page, lookup, is_causal=not (span or window))
 
 
+def _state_access(rows: Rows, page: int) -> StateAccess:
+    """A row continues the twin of the page with the token before it, and writes its own page's."""
+    twins, each = jnp.asarray(rows.twins), jnp.arange(len(rows.start))
+    source = jnp.where(
+        rows.active & (rows.start > 0), twins[each, (rows.start - 1) // page], NO_PAGE
+    )
+    target = jnp.where(rows.active, twins[each, rows.start // page], NO_PAGE)
+    return StateAccess(source, target, rows.length)
+
+
+def _recur(
+    model: Decoder, states: States, access: StateAccess, given: Projected, filters: Array
+) -> tuple[Float[Array, "B Q H Dv"], States]:
+    locally = functools.partial(cached_delta_net, dtype=model.dtype)
+    inputs = AXES, (None, "heads"), AXES, ("slots",)
+    return model.layout.on_each_device(locally, inputs, (AXES, AXES))(
+        given, filters, states, access
+    )
+
+
 def _bundle(sampling: Sampling, rows: Rows) -> int:
     """How many responses read their prompt's pages together. Fewer slots hold less of a group."""
     count, length = rows.tokens.shape
@@ -100,6 +122,9 @@ def _feed(
     full, within = access(None), access(model.architecture.window)
     windowed = windowed_layers(model, sampling)
     contexts = [(pool, within if i in windowed else full) for i, pool in enumerate(cache)]
+    recur = functools.partial(_recur, model)
+    for i in model.architecture.linear_layers:
+        contexts[i] = Partial(recur, cache[i], _state_access(rows, model.paging.page))
     routing = Routing(jnp.broadcast_to(rows.active[:, None], positions.shape))
     inputs = rows.tokens, positions, attend, contexts, None, routing
     hidden, cache, routes = apply(model, params, *inputs)
@@ -115,18 +140,18 @@ def prefill(
     return _feed(model, sampling, params, cache, rows)[1:]
 
 
-@functools.partial(jax.jit, static_argnames=("model", "windowed"), donate_argnames="cache")
+@functools.partial(jax.jit, static_argnames=("model", "twinned"), donate_argnames="cache")
 def copy(
     model: Decoder,
-    windowed: tuple[int, ...],
+    twinned: tuple[int, ...],
     cache: Cache,
     pages: Int[Array, "S 2"],
     twins: Int[Array, "S 2"],
 ) -> Cache:
-    """Copies each source page to its target, and in the `windowed` layers each of their `twins`."""
+    """Copies each source page to its target, and in the `twinned` layers each of their `twins`."""
 
     def locally(cache: Cache, pages: Array, twins: Array) -> tuple[Cache]:
-        pairs = (twins if i in windowed else pages for i in range(len(cache)))
+        pairs = (twins if i in twinned else pages for i in range(len(cache)))
         return ([copy_pages(pool, *own.T) for pool, own in zip(cache, pairs, strict=True)],)
 
     sharded = model.layout.on_each_device(locally, (AXES, ("slots",), ("slots",)), (AXES,))

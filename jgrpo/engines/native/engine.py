@@ -189,8 +189,8 @@ class _Batch:
 
     def _copy(self) -> None:
         pairs = inputs.page_copies(self._sampling, self.scheduler.replicas)
-        windowed = cache.windowed_layers(self._model, self._sampling)
-        self._cache = decoding.copy(self._model, windowed, self._cache, *pairs)
+        twinned = cache.twinned_layers(self._model, self._sampling)
+        self._cache = decoding.copy(self._model, twinned, self._cache, *pairs)
 
     def _decode(self, slots: inputs.Slots, min_active: int) -> decoding.Burst:
         given = self._params, self._key, self._cache, slots, np.int32(min_active)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, UInt32
 
 from jgrpo.batching.packing import Arrays
-from jgrpo.engines.native.cache import table_width, windowed_layers
+from jgrpo.engines.native.cache import table_width, twinned_layers
 from jgrpo.engines.native.page_table import PageTable
 from jgrpo.engines.native.scheduler import Draft, Replica
 from jgrpo.engines.sampling import Sampling
@@ -27,7 +27,8 @@ class Rows(NamedTuple, Generic[Arrays]):
     start: Int[Arrays, "B"]  # The position of the first of the tokens.
     prompt_length: Int[Arrays, "B"]
     table: Int[Arrays, "B W"]
-    twins: Int[Arrays, "B W"] | None  # The same pages in the pools of any windowed layers.
+    twins: Int[Arrays, "B W"] | None  # The same pages in any windowed layers, or their states.
+    length: Int[Arrays, "B"]  # The tokens after this many are padding.
 
 
 class Slots(NamedTuple, Generic[Arrays]):
@@ -54,10 +55,10 @@ def prefill_chunk(model: Decoder) -> int:
 
 
 def _idle_rows(model: Decoder, sampling: Sampling, count: int, tokens: int) -> Rows[np.ndarray]:
-    shapes = (count, tokens), count, count, (count, table_width(model, sampling))
-    inputs, start, prompt_length, table = (np.zeros(shape, np.int32) for shape in shapes)
-    twins = table.copy() if windowed_layers(model, sampling) else None
-    return Rows(np.zeros(count, bool), inputs, start, prompt_length, table, twins)
+    shapes = (count, tokens), count, count, count, (count, table_width(model, sampling))
+    inputs, length, start, prompt_length, table = (np.zeros(shape, np.int32) for shape in shapes)
+    twins = table.copy() if twinned_layers(model, sampling) else None
+    return Rows(np.zeros(count, bool), inputs, start, prompt_length, table, twins, length)
 
 
 def idle_chunk(model: Decoder, sampling: Sampling) -> Rows[np.ndarray]:
@@ -89,6 +90,7 @@ def prefill_chunks(
                 rows.active[row], rows.prompt_length[row] = True, fill.prompt_length
                 rows.start[row] = (len(fill.pages) - 1) * model.paging.page
                 rows.tokens[row, : len(fill.tokens)] = fill.tokens
+                rows.length[row] = len(fill.tokens)
                 _set_pages(rows, row, fill.pages, replica.table)
         yield rows
 
@@ -105,7 +107,8 @@ def page_copies(sampling: Sampling, replicas: Sequence[Replica]) -> Int[np.ndarr
 def seat(slots: Slots, slot: int, draft: Draft, table: PageTable, sampling: Sampling) -> None:
     """Puts a response into a decoding slot."""
     rows, prompt = slots.rows, draft.request.prompt
-    rows.active[slot], rows.tokens[slot] = True, (draft.tokens or prompt)[-1]
+    rows.active[slot], rows.length[slot] = True, 1
+    rows.tokens[slot] = (draft.tokens or prompt)[-1]
     rows.start[slot], rows.prompt_length[slot] = draft.position, len(prompt)
     _set_pages(rows, slot, draft.chain.pages, table)
     options = draft.request.options_or(sampling.distribution, sampling.max_new_tokens)

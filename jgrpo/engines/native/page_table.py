@@ -17,6 +17,7 @@ class Chain:
 
     pages: list[int] = dataclasses.field(default_factory=list)
     passed: int = 0  # How many of the first of them a sliding window has left behind.
+    states: list[int] = dataclasses.field(default_factory=list)  # In a hybrid, those that it owns.
 
     def __len__(self) -> int:
         return len(self.pages)
@@ -33,7 +34,7 @@ class PageTable:
 
     def __init__(self, count: int, size: int) -> None:
         self.size = size  # Tokens in a page.
-        self.twins = np.zeros(count, np.int32)  # Only a `WindowedPageTable` has any.
+        self.twins = np.zeros(count, np.int32)  # Only the subclasses have any.
         # Freed pages are reused first, so on a CPU the pool's far end is never touched.
         self._free = list(reversed(range(count)))
         self._holders: collections.Counter[int] = collections.Counter()
@@ -160,3 +161,40 @@ class WindowedPageTable(PageTable):
     def _free_twin(self, page: int) -> None:
         del self._viewers[page], self._unseen[page]
         self._free_twins.append(int(self.twins[page]))
+
+
+class HybridPageTable(PageTable):
+    """A page table for a model with linear layers, which cache a state in place of pages.
+
+    A page's twin is the state that its tokens advance, so a token continues the twin of the page
+    that holds the token before it. A response has one state for all of its own pages. A prompt has
+    one for its full pages, from which a response is prefilled again, and one for a partial last
+    page, which a new response copies. Earlier states are overwritten, so prompts share no start.
+    """
+
+    MOST_TO_START = 3  # A prompt's two states, and a response's one.
+
+    def __init__(self, count: int, size: int, *, twins: int) -> None:
+        super().__init__(count, size)
+        self._free_states = list(reversed(range(twins)))
+
+    def free_beside(self, chain: Chain) -> int:
+        """There is no room for a response to this cached prompt without the states to start it."""
+        return self.free if len(self._free_states) >= (1 if chain else self.MOST_TO_START) else 0
+
+    def extend(self, chain: Chain) -> None:
+        self._extend(chain, is_new=not chain.states)
+
+    def extend_for(self, chain: Chain, tokens: Sequence[int]) -> None:
+        """Like `extend`, for a prompt. Others cannot `find` the page."""
+        self._extend(chain, is_new=not chain.states or len(tokens) < (len(chain) + 1) * self.size)
+
+    def release(self, chain: Chain) -> None:
+        super().release(chain)
+        self._free_states += chain.states
+
+    def _extend(self, chain: Chain, *, is_new: bool) -> None:
+        super().extend(chain)
+        if is_new:
+            chain.states.append(self._free_states.pop())
+        self.twins[chain.pages[-1]] = chain.states[-1]

@@ -33,6 +33,10 @@ class Attention(nn.Module):
             return rotate(by_head(y), rotation) if rotation else by_head(y)
 
         queries, keys, values = self._project(x, outputs)
+        gates = None
+        if arch.has_output_gate:  # Each head's query is followed by its gate.
+            both = queries.reshape(rows, length, arch.heads, 2, arch.head_size)
+            queries, gates = (y.reshape(rows, length, -1) for y in jnp.unstack(both, axis=3))
         queries = scaled(prepared(queries, "q_norm"), arch.query_scale).swapaxes(1, 2)
         queries = queries.reshape(rows, arch.key_heads, -1, length, arch.head_size)
         memory = KeyValues(prepared(keys, "k_norm"), by_head(values))
@@ -47,6 +51,7 @@ class Attention(nn.Module):
             sinks = (sinks + jax.lax.stop_gradient(rounded - sinks)).reshape(arch.key_heads, -1)
         mixed, kept = settings.attend(queries, memory, sinks, context)
         mixed = mixed.transpose(0, 3, 1, 2, 4).reshape(rows, length, -1)
+        mixed = mixed if gates is None else mixed * jax.nn.sigmoid(gates)
         mixed = settings.layout.place(
             outputs.pick(mixed) if outputs else mixed, "rows", None, "heads"
         )
@@ -62,6 +67,6 @@ class Attention(nn.Module):
             whole = layer(wide + 2 * narrow, name="qkv_proj")(x)
             parts = jnp.split(whole, [wide, wide + narrow], axis=-1)
             return self.settings.layout.place(parts, "rows", None, "heads")
-        query = layer(wide, name="q_proj")
+        query = layer(2 * wide if arch.has_output_gate else wide, name="q_proj")
         queries = outputs.spread(query(outputs.pick(x))) if outputs else query(x)
         return [queries, layer(narrow, name="k_proj")(x), layer(narrow, name="v_proj")(x)]

@@ -39,10 +39,12 @@ class Linear(nn.Module):
 
 class RMSNorm(nn.Module):
     architecture: Architecture
+    has_offset: bool = True  # Whether the family's `norm_offset` applies to this norm.
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch D"]) -> Float[Array, "*batch D"]:
-        epsilon, offset = self.architecture.norm_epsilon, self.architecture.norm_offset
+        epsilon = self.architecture.norm_epsilon
+        offset = self.architecture.norm_offset if self.has_offset else 0.0
         scale = jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
         weight = self.param("weight", nn.initializers.constant(1 - offset), (x.shape[-1],))
         return x * scale * (weight + offset if offset else weight)

@@ -8,6 +8,7 @@ import jax
 from jgrpo.models.blocks.attention import Attention
 from jgrpo.models.blocks.basic import MLP, RMSNorm
 from jgrpo.models.blocks.experts import SparseMLP
+from jgrpo.models.blocks.linear_attention import LinearAttention
 from jgrpo.models.blocks.settings import Hidden, Settings
 from jgrpo.ops.experts.routing import NO_EXPERT, Routes, Routing
 from jgrpo.ops.masks import Selection
@@ -18,6 +19,7 @@ class Block(nn.Module):
     """A layer. If it is given a `routing`, it has experts in the MLP's place."""
 
     settings: Settings
+    is_linear: bool  # Whether it has linear attention.
 
     @nn.compact
     def __call__(
@@ -34,12 +36,21 @@ class Block(nn.Module):
         def norm(x: Hidden, name: str | None) -> Hidden:
             return layout.place(RMSNorm(arch, name=name)(x), "rows", None, "stream") if name else x
 
-        attention = Attention(self.settings, name="self_attn")
-        update, kept = attention(norm(x, arch.norms.before_attention), rotation, context, outputs)
+        update, kept = self._attention(
+            norm(x, arch.norms.before_attention), rotation, context, outputs
+        )
         x = (outputs.pick(x) if outputs else x) + norm(update, arch.norms.after_attention)
         update, routes = self._mlp(norm(x, arch.norms.before_mlp), routing, outputs)
         x += norm(update, arch.norms.after_mlp)
         return outputs.spread(x) if outputs else x, (kept, routes)
+
+    @nn.nowrap
+    def _attention(
+        self, x: Hidden, rotation: Rotation | None, context: Any, outputs: Selection | None
+    ) -> tuple[Hidden, Any]:
+        if self.is_linear and (sizes := self.settings.architecture.delta_net):
+            return LinearAttention(self.settings, sizes, name="linear_attn")(x, context, outputs)
+        return Attention(self.settings, name="self_attn")(x, rotation, context, outputs)
 
     @nn.nowrap
     def _mlp(

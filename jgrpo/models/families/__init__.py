@@ -10,6 +10,7 @@ from jgrpo.models.families import (
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     qwen3_moe,
     smollm3,
 )
@@ -26,6 +27,7 @@ FAMILIES = {
     "gemma3_text": gemma3.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
     "gpt_oss": gpt_oss.FAMILY,
+    "qwen3_5_text": qwen3_5.FAMILY,
 }
 
 # For each `model_type` that has a vision tower, that of its text model.

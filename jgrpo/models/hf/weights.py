@@ -30,8 +30,8 @@ def float32_shapes(architecture: Architecture) -> Params:
 
 
 def _is_matrix(path: tuple, x: Any) -> bool:
-    """Whether a parameter may be held in 16 bits. A router multiplies in float32."""
-    return x.ndim > 1 and path[-2].key not in ("gate", "router")
+    """Whether a parameter may be held in 16 bits. Routers and convolutions work in float32."""
+    return x.ndim > 1 and path[-2].key not in ("gate", "router", "conv1d")
 
 
 def param_shapes(model: Decoder, matrix_dtype: DTypeLike = jnp.float32) -> Params:
