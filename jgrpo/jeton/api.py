@@ -24,7 +24,13 @@ def encoder_of(config: JetonConfig, data: DataConfig, loader: Loader) -> Encoder
     from jgrpo.models.architecture import read_architecture
 
     recipe.check(config)
-    longest = min(config.max_seq_len, read_architecture(loader.folder).context_length)
+    architecture = read_architecture(loader.folder)
+    if architecture.delta_net and config.reasoning == "jetons":
+        raise InputError(
+            "jetons hide the prompt from the answer, which this model's linear attention cannot "
+            "do: its state holds every earlier token; choose a model that is not a hybrid"
+        )
+    longest = min(config.max_seq_len, architecture.context_length)
     config = dataclasses.replace(config, max_seq_len=longest)
     return Encoder(config, loader.tokenizer, loader.style, data.prompt_column)
 

@@ -26,6 +26,7 @@ from jgrpo.engines.vllm.server import Server
 from jgrpo.engines.vllm.sync_folder import SyncFolder
 from jgrpo.models.decoder import Params
 from jgrpo.models.hf.experts import for_vllm
+from jgrpo.models.hf.export import stored_dtype
 from jgrpo.models.hf.names import file_naming
 from jgrpo.models.lora import merged
 from jgrpo.system import RunError, hosts, os_errors_as
@@ -123,7 +124,7 @@ class VllmEngine:
                 hosts.from_leader(save)
                 leaves, size = {}, 0
             for path, x in layer:
-                leaves[path] = hosts.to_leader(x.astype(dtype))
+                leaves[path] = hosts.to_leader(x.astype(stored_dtype(path[-1], dtype)))
                 size += x.size * dtype.itemsize
         hosts.from_leader(save)
 

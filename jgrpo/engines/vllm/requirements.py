@@ -131,6 +131,16 @@ class Requirements:
         if experts := arch.experts:
             router = rf"\({experts.router}\).*output_features=(\d+)"
             patterns["number of experts"] = router, experts.total
+        if net := arch.delta_net:
+            values = net.heads * net.value_size
+            patterns |= {
+                "convolution's width": (r"\(conv1d\).*in_features=(\d+)", net.width),
+                "convolution's size": (
+                    r"\(conv1d\).*output_features=(\d+)",
+                    net.channels // workers,
+                ),
+                "linear values' size": (r"\(out_proj\).*in_features=(\d+)", values // workers),
+            }
         if not arch.mean_mlp_size:  # Every layer has experts.
             del patterns["MLP size"], patterns["MLP bias"]
         found = {name: re.search(pattern, text) for name, (pattern, _) in patterns.items()}
@@ -144,7 +154,12 @@ class Requirements:
             for name, match in found.items()
             if match and match[1] != str(patterns[name][1])
         ]
-        return faults + ["only one has a q_norm"] * (("(q_norm)" in text) != arch.qk_norm)
+        modules = {"q_norm": arch.qk_norm, "linear_attn": bool(arch.delta_net)}
+        return faults + [
+            f"only one has a {name}"
+            for name, ours in modules.items()
+            if (f"({name})" in text) != ours
+        ]
 
 
 async def _cannot_see(server: Server, mark: Path) -> bool:

@@ -47,9 +47,17 @@ def whole_folder(target: Path) -> Iterator[Path]:
                 path.rename(target / path.name)
 
 
+def stored_dtype(name: str, dtype: np.dtype) -> np.dtype:
+    """`A_log` stays in float32, as published and as in vLLM, since it is an exponent."""
+    return np.dtype(np.float32) if name.endswith("A_log") else dtype
+
+
 def save_tensors(tensors: dict[str, Any], path: Path, dtype: np.dtype | None) -> None:
     """Writes one file. Without a `dtype`, each tensor keeps its own."""
-    arrays = {name: np.asarray(x, dtype, order="C") for name, x in tensors.items()}
+    arrays = {
+        name: np.asarray(x, None if dtype is None else stored_dtype(name, dtype), order="C")
+        for name, x in tensors.items()
+    }
     safetensors.numpy.save_file(arrays, path, metadata={"format": "pt"})
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes the file owner-only.
 
@@ -99,7 +107,9 @@ def _write_tensors(
 ) -> None:
     """Writes the `text` model's tensors in `dtype`, and the `others` as they are."""
     tensors = text | others
-    dtypes = {name: dtype if name in text else x.dtype for name, x in tensors.items()}
+    dtypes = {
+        name: stored_dtype(name, dtype) if name in text else x.dtype for name, x in tensors.items()
+    }
     split = huggingface_hub.split_state_dict_into_shards_factory(
         {name: x.size * dtypes[name].itemsize for name, x in tensors.items()},
         get_storage_size=int,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 class Naming(NamedTuple):
     body: str  # The prefix of every tensor but the output head.
     head: str
+    has_others: bool = True  # Whether there may be tensors outside the text model.
 
     def of(self, path: tuple[str, ...]) -> str:
         parts = (self.head, *path[1:]) if path[0] == "lm_head" else (self.body, *path)
@@ -18,21 +19,22 @@ class Naming(NamedTuple):
 
     def is_text(self, name: str) -> bool:
         """Whether the tensor belongs to the text model, and not to a vision tower."""
-        return self == TEXT_ONLY or name.startswith((f"{self.body}.", f"{self.head}."))
+        return not self.has_others or name.startswith((f"{self.body}.", f"{self.head}."))
 
 
-TEXT_ONLY = Naming("model", "lm_head")
-# Beside a vision tower, published files have the first naming. The second is that of transformers'
-# modules, which PEFT uses and some saved files have too.
-_PUBLISHED = Naming("language_model.model", "language_model.lm_head")
+TEXT_ONLY = Naming("model", "lm_head", has_others=False)
+# Beside a vision tower, vLLM and the files of Gemma and Mistral have the first naming. The second is
+# that of transformers' modules, which PEFT and Qwen's files have.
+_NESTED = Naming("language_model.model", "language_model.lm_head")
 _MODULES = Naming("model.language_model", "lm_head")
 
 
 def file_naming(has_vision_tower: bool, names: Container[str] = ()) -> Naming:
-    """The naming of a checkpoint with these tensors. Without any, it is the published one."""
-    if not has_vision_tower:
-        return TEXT_ONLY
-    return _MODULES if _MODULES.of(("embed_tokens", "weight")) in names else _PUBLISHED
+    """The naming of a checkpoint with these tensors. Without any, it is the one that vLLM has."""
+    if _MODULES.of(("embed_tokens", "weight")) in names:
+        # transformers keeps this naming when it saves Qwen3.5's text model without its tower.
+        return _MODULES._replace(has_others=has_vision_tower)
+    return _NESTED if has_vision_tower else TEXT_ONLY
 
 
 def module_naming(has_vision_tower: bool) -> Naming:

@@ -126,7 +126,7 @@ def test_the_weights_move_far_and_the_logprobs_agree(train, server, settings):
     assert_learns_and_agrees(train([server], "num_steps=8", *settings), 1e-3)
 
 
-@pytest.mark.parametrize("family", ["olmo3", "gemma3_text", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["olmo3", "gemma3_text", "qwen3_moe", "gpt_oss", "qwen3_5_text"])
 def test_other_families_agree_as_their_weights_move(train, tmp_path_factory, caplog, family):
     """vLLM runs Olmo through transformers' code, and Gemma through its own."""
     sizes = {"hidden_size": 128, "head_dim": 32, **families.UNTIED}
@@ -138,7 +138,8 @@ def test_other_families_agree_as_their_weights_move(train, tmp_path_factory, cap
         steps = train([served], *settings, "rollout.replay_experts=false", model=other)
     assert all(line["updates/applied"] and line["entropy"] > 0.5 for line in steps)
     assert max(line["mismatch/mean_abs"] for line in steps) < 1e-5
-    assert "number of experts" not in caplog.text  # The start-up check found it in the listing.
+    # The start-up check found these in the listing.
+    assert not re.search("number of experts|convolution|linear values", caplog.text)
 
 
 def test_without_sync_they_do_not(train, server):

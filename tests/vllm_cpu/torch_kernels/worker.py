@@ -5,11 +5,15 @@ supported. In each kernel, `rows` are the indices of the batch's requests in the
 and request `i` has the batch's tokens from `starts[i]` to `starts[i + 1]`.
 """
 
+import itertools
+
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 # isort: split
 from vllm import _cpu_ops as ops  # This must be imported after the worker.
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
 
 class Worker(CPUWorker):
@@ -155,4 +159,41 @@ def cpu_fused_moe(out, x, gate_up, down, gate_up_bias, down_bias, gates, chosen,
     out[:] = ((y if down_bias is None else y + down_bias[chosen]) * gates[..., None]).sum(dim=1)
 
 
+def gated_delta_net(
+    mixed_qkv: torch.Tensor,
+    b: torch.Tensor,
+    a: torch.Tensor,
+    core_attn_out: torch.Tensor,
+    layer_name: gdn_attention.LayerNameType,
+) -> None:
+    """torch reads the operator's schema from these annotations."""
+    context = get_forward_context()
+    if context.attn_metadata is None:
+        return
+    layer = context.no_compile_layers[gdn_attention._resolve_layer_name(layer_name)]
+    batch, (recents, states) = context.attn_metadata[layer.prefix], layer.kv_cache
+    decays = (-layer.A_log.exp() * torch.nn.functional.softplus(a + layer.dt_bias)).exp()
+    bounds, slots = batch.non_spec_query_start_loc.tolist(), batch.non_spec_state_indices_tensor
+    for row, (start, end) in enumerate(itertools.pairwise(bounds)):
+        recent, state = recents[slots[row]], states[slots[row]]
+        if batch.has_initial_state is not None and not batch.has_initial_state[row]:
+            recent[:] = state[:] = 0
+        window = torch.cat([recent, mixed_qkv[start:end]])
+        recent[:] = window[-len(recent) :]
+        x = torch.nn.functional.conv1d(window.T, layer.conv1d.weight, groups=window.shape[1]).T
+        queries, keys, values = (y[0] for y in layer.rearrange_mixed_qkv(x * x.sigmoid()))
+        queries, keys = (
+            (y * (y.square().sum(-1, True) + 1e-6).rsqrt()).repeat_interleave(
+                len(state) // y.shape[1], 1
+            )
+            for y in (queries, keys)
+        )
+        for at, query, key, value in zip(range(start, end), queries, keys, values, strict=True):
+            state *= decays[at, :, None, None]
+            error = value - (state @ key[..., None])[..., 0]
+            state += (b[at, :, None].sigmoid() * error)[..., None] * key[:, None]
+            core_attn_out[at] = (state @ query[..., None])[..., 0] / query.shape[1] ** 0.5
+
+
+gdn_attention.cpu_gdn_attention_core = gated_delta_net
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
