@@ -48,8 +48,19 @@ GEMMA3_1B = {
     "max_position_embeddings": 32_768,
     "sliding_window": 512,
 }
+QWEN35_08B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248_320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+    "max_position_embeddings": 262_144,
+}
 MODELS = {"135M": SMOLLM2_135M, "0.6B": QWEN3_06B, "8B": LLAMA31_8B}
-MODELS |= {"olmo": OLMO2_1B, "gemma": GEMMA3_1B}
+MODELS |= {"olmo": OLMO2_1B, "gemma": GEMMA3_1B, "hybrid": QWEN35_08B}
 SHARED = {"model.dtype": "bfloat16", "trainer.pack_length": 4096, "rollout.max_new_tokens": 512}
 CASES = {
     "plain": {},

@@ -85,7 +85,7 @@ def write_chatml_config(folder, template=CHATML, **fields):
     return folder
 
 
-def write_model(folder, **fields):
+def write_model(folder, write_config=write_config, **fields):
     source = write_config(folder / "source", **fields)
     params = init_params(read_architecture(source), jax.random.key(0))
     export_model(perturbed(params, 0.1), source, folder / "model", "float32")

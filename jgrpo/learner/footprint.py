@@ -31,6 +31,7 @@ class Footprint:
         self._on_cpu = model.layout.device.platform == "cpu"
         leaves = jax.tree.leaves([params[f"layers.{i}"] for i in range(arch.layers)])
         matrices, stacks = ([x for x in leaves if x.ndim == rank] for rank in (2, 3))
+        stacks = stacks if arch.experts else []  # A convolution's few weights have three axes too.
         # Of a mean layer. Matrices are gathered over the fsdp axis, and stacks of experts are not.
         self.layer_weights = sum(x.size for x in matrices) / arch.layers / self._tensor
         self.expert_weights = sum(x.size for x in stacks) / arch.layers / self._tensor / self._fsdp
@@ -47,8 +48,10 @@ class Footprint:
         stacks = 4 * self.expert_weights * (layers if self._on_cpu else 1) * (not self._is_lora)
         if not sizes.remat:
             kept = self._kept(tokens) + weights * (self._is_cast or self._fsdp > 1)
-            return math.ceil(layers * kept + max(head, backward / 5 + stacks))
-        backward += weights * (self._fsdp > 1) + stacks
+            return math.ceil(
+                layers * kept + max(head, backward / 5 + stacks + self._mixing(tokens))
+            )
+        backward += weights * (self._fsdp > 1) + stacks + 0.8 * self._mixing(tokens)
         at_the_start = layers * 4 * tokens * self._arch.hidden_size + max(head, backward)
         if self._is_lora or not self._on_cpu:
             return math.ceil(at_the_start)
@@ -63,18 +66,29 @@ class Footprint:
 
     def forward(self, tokens: int) -> int:
         """For the layers alone, each of which frees its activations."""
-        return math.ceil(self._kept(tokens) / 2)
+        return math.ceil(self._kept(tokens) / 2 + self._mixing(tokens) / 4)
 
     def _kept(self, tokens: int) -> float:
         """The activations that one layer keeps for the backward pass."""
         arch = self._arch
         queries, keys = arch.heads * arch.head_size, arch.key_heads * arch.head_size
         mlp, sparse = arch.mean_mlp_size, len(arch.sparse_layers) / arch.layers
-        split = 2 * mlp + 2.5 * queries + 2 * keys + 1.7 * (queries + keys) * arch.qk_norm
+        attention = 2.5 * queries + 2 * keys + 1.7 * (queries + keys) * arch.qk_norm
+        attention += 3 * queries * arch.has_output_gate
+        if net := arch.delta_net:
+            share = len(net.layers) / arch.layers
+            attention += share * (net.channels + 6 * net.heads * net.value_size - attention)
+        split = 2 * mlp + attention
         # The experts keep only their input, but that of the whole fsdp group.
         in_float32 = (3 + sparse * self._fsdp) * arch.hidden_size + split / self._tensor
         inputs_of_products = 2 * arch.hidden_size + (mlp + queries) / self._tensor
         return tokens * (4 * in_float32 + self._width * inputs_of_products)
+
+    def _mixing(self, tokens: int) -> float:
+        """What a linear layer's backward pass computes again, for its chunks and their gradient."""
+        net = self._arch.delta_net
+        width = 6 * net.channels + 35 * net.heads * net.value_size if net else 0
+        return 4 * tokens * width / self._tensor
 
     def _backward(self, tokens: int) -> float:
         """One layer's activations, and the gradients of those that are in use."""

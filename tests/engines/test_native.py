@@ -8,7 +8,7 @@ import pytest
 
 from jgrpo.batching.packing import Group, Sample, pack
 from jgrpo.data import load_problems
-from jgrpo.engines.native import cache, decoding, scheduler
+from jgrpo.engines.native import cache, decoding, scheduler, states
 from jgrpo.engines.native.engine import NativeEngine
 from jgrpo.engines.native.inputs import Rows, idle_chunk, idle_slots
 from jgrpo.engines.protocol import Request, Response
@@ -274,6 +274,38 @@ def test_a_budget_is_divided_between_windowed_and_full_layers(tmp_path, family):
         budgeted = dataclasses.replace(long, cache_bytes=budget)
         assert 0.99 * budget < device_bytes(cache.shapes(model, budgeted)) <= budget
         assert min(cache.page_counts(model, budgeted)) > cache.table_width(model, long)
+
+
+@pytest.fixture(scope="module")
+def hybrid_folder(tmp_path_factory):
+    return families.write_model(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text")
+
+
+@pytest.mark.slow
+def test_a_hybrids_responses_survive_preemption_and_a_shortage_of_states(
+    generate, hybrid_folder, monkeypatch, caplog
+):
+    model, params = tiny.load(hybrid_folder)
+    model = model.clone(paging=Paging(page=2, tile=3, chunk=4, wide=(2, 2), prefill=3))
+    monkeypatch.setattr(scheduler, "_HEADROOM", 1)
+    budget = 5 * states.state_bytes(model) + 136 * cache.token_bytes(model)
+    groups = generate(model=(model, params), eos_ids=(), cache_bytes=budget)
+    assert "the KV cache is full (136 tokens and 5 states in" in caplog.text
+    assert mismatch(model, params, Distribution(), REQUESTS, groups).max() < 1e-4
+
+
+@pytest.mark.parametrize("kinds", [{}, {"layer_types": ["linear_attention"] * 3}])
+def test_a_budget_is_divided_between_a_hybrids_pages_and_states(tmp_path, kinds):
+    model = Decoder(read_architecture(tiny.write_config(tmp_path, **families.HYBRID | kinds)))
+    long = dataclasses.replace(SAMPLING, max_new_tokens=400, slots=64)
+    whole = device_bytes(cache.shapes(model, long))
+    least = cache.with_budget(model, long, None, param_shapes(model), capacity=1).cache_bytes
+    for budget in np.geomspace(least, whole, 9).round().astype(int).tolist():
+        budgeted = dataclasses.replace(long, cache_bytes=budget)
+        pools = cache.shapes(model, budgeted)
+        assert budget - states.state_bytes(model) < device_bytes(pools) <= budget
+        assert cache.page_counts(model, budgeted).full > cache.table_width(model, long)
+        assert len(pools[0].matrices) >= (64 + 2 if cache.serves_every_slot(model, budgeted) else 3)
 
 
 def test_the_budget_is_the_free_memory_or_the_setting(tiny_model):

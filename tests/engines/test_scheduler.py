@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from jgrpo.engines.native.page_table import PageTable, WindowedPageTable
+from jgrpo.engines.native.page_table import HybridPageTable, PageTable, WindowedPageTable
 from jgrpo.engines.native.scheduler import Draft, Scheduler
 from jgrpo.engines.protocol import Request, Response
 
@@ -79,12 +79,15 @@ class Toy:
                 for position, token in enumerate(tokens, (len(pages) - 1) * self.size):
                     self.write(replica, memory, pages, position, token)
             for pair in copies:
-                for source, target in zip(*(self.places(replica, p) for p in pair), strict=True):
-                    memory[target] = dict(memory[source])
+                self.copy(replica, memory, pair)
             self.check_pages(replica)
             for _ in range(steps):
                 for draft in list(replica.running):
                     self.decode(replica, memory, draft)
+
+    def copy(self, replica, memory, pair):
+        for source, target in zip(*(self.places(replica, p) for p in pair), strict=True):
+            memory[target] = dict(memory[source])
 
     def decode(self, replica, memory, draft):
         inputs = [*draft.request.prompt, *draft.tokens]
@@ -109,6 +112,34 @@ class Toy:
             self.advance(self.burst)
 
 
+class HybridToy(Toy):
+    """It also has linear layers, whose state is the whole sequence so far."""
+
+    def __init__(self, pages, *sizes, states):
+        super().__init__(pages, *sizes)
+        self.states = states
+        for replica in self.scheduler.replicas:
+            replica.table = HybridPageTable(pages, self.size, twins=states)
+
+    def write(self, replica, memory, pages, position, token):
+        context = super().write(replica, memory, pages, position, token)
+        before, own = (replica.table.twins[pages[i // self.size]] for i in (position - 1, position))
+        assert not position or memory["states"][before] == context[:-1]
+        memory["states"][own] = context
+        return context
+
+    def copy(self, replica, memory, pair):
+        super().copy(replica, memory, pair)
+        source, target = replica.table.twins[list(pair)]
+        memory["states"][target] = memory["states"][source]
+
+    def check_pages(self, replica):
+        super().check_pages(replica)
+        chains = [draft.chain for draft in replica.running] + list(replica.prompts.values())
+        held = [state for chain in chains for state in chain.states]
+        assert sorted(held + replica.table._free_states) == list(range(self.states))
+
+
 def random_requests(rng):
     def response():
         return Response([rng.randint(1, 2) for _ in range(rng.choice([0, 0, 0, 1, 9]))])
@@ -122,9 +153,9 @@ def random_requests(rng):
     return rng.sample(requests, len(requests))
 
 
-@pytest.mark.parametrize("is_windowed", [False, True])
+@pytest.mark.parametrize("layers", ["full", "windowed", "linear"])
 @pytest.mark.parametrize("seed", range(8))
-def test_no_page_leaks_or_has_two_writers_and_no_token_depends_on_the_budget(seed, is_windowed):
+def test_no_page_leaks_or_has_two_writers_and_no_token_depends_on_the_budget(seed, layers):
     rng, preemptions = random.Random(seed), collections.Counter()
     for _ in range(12):
         requests, size = random_requests(rng), rng.choice([1, 2, 4, 8])
@@ -133,8 +164,10 @@ def test_no_page_leaks_or_has_two_writers_and_no_token_depends_on_the_budget(see
         answers = {(r.id, i): expected(r, i) for r in requests for i in range(len(r.responses))}
         for factor in (1, 2, 40):
             twins = least if factor < 40 else factor * least
-            window = {"window": rng.randint(1, 12), "twins": twins} if is_windowed else {}
+            window = {"window": rng.randint(1, 12), "twins": twins} if layers == "windowed" else {}
             toy = Toy(factor * least, *sizes, **window)
+            if layers == "linear":
+                toy = HybridToy(factor * least, *sizes, states=rng.randint(3, 20))
             for request in requests:
                 toy.submit(request)
                 while rng.random() < 0.6 and (toy.scheduler.running or toy.scheduler.waiting):
@@ -159,6 +192,14 @@ def test_a_group_shares_its_prompt_and_prompts_share_their_start():
         2,
         8,
     ]
+
+
+def test_a_hybrids_prompt_is_filled_once_even_for_responses_that_wait_or_go_on():
+    toy = HybridToy(100, 4, 1, 2, states=4)
+    toy.submit(request := Request(0, [1] * 11, [Response()] * 4 + [Response([2])]))
+    toy.drain()
+    assert toy.finished == {(0, i): expected(request, i) for i in range(5)}
+    assert toy.fills == 3 + 1  # The response that goes on fills its first page again.
 
 
 def test_the_youngest_response_gives_way_and_is_the_only_one_to_outlast_a_pause():

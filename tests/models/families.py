@@ -150,12 +150,18 @@ def _with_tower(folder, name):
 
 def write_model(folder, name, **more):
     """Writes a random model without torch. One tensor stands in for a vision tower."""
-    model = tiny.write_model(folder, **_text_fields(name) | more)
+    is_qwen = name == "qwen3_5"
+    write_config = tiny.write_chatml_config if is_qwen else tiny.write_config
+    model = tiny.write_model(folder, write_config, **_text_fields(name) | more)
     if name not in TEXT_TYPES:
         return model
     text = safetensors.numpy.load_file(path := model / "model.safetensors")
     tensors = {f"language_model.{name}": x for name, x in text.items()}
-    safetensors.numpy.save_file(tensors | {"vision_tower.bias": np.float16([1, 2, 3])}, path)
+    others = ["vision_tower.bias"]
+    if is_qwen:  # It also has a head that predicts further tokens.
+        tensors = {name.replace("model.", "model.language_model."): x for name, x in text.items()}
+        others = ["model.visual.merger.norm.bias", "mtp.norm.weight"]
+    safetensors.numpy.save_file(tensors | dict.fromkeys(others, np.float16([1, 2, 3])), path)
     return _with_tower(model, name)
 
 

@@ -35,6 +35,7 @@ from tests.models import families
         ("phi3", "2x1x2", 4),
         ("gemma3", "1x1x1", 4),
         ("gpt_oss", "1x2x2", 4),
+        ("qwen3_5_text", "2x2x2", 4),
     ],
 )
 def test_a_run_with_kl_agrees_with_its_sampler_and_resumes_exactly(

@@ -187,6 +187,14 @@ def test_a_vision_checkpoint_may_have_the_names_of_transformers_modules(tmp_path
     assert_same_logits(in_transformers(tmp_path / "export"), model, params, TOKENS)
 
 
+def test_qwens_text_model_may_have_been_saved_without_its_tower(tmp_path):
+    source, alone = saved_by_transformers(tmp_path / "source", "qwen3_5"), tmp_path / "alone"
+    transformers.AutoModelForCausalLM.from_pretrained(source).save_pretrained(alone)
+    assert "model.language_model.norm.weight" in open_tensors(alone)
+    assert not read_architecture(alone).has_vision_tower
+    tiny.assert_trees_close(tiny.load(alone)[1], tiny.load(source)[1], atol=0)
+
+
 def test_qwens_experts_may_be_stacked_as_in_transformers_modules(tmp_path):
     each, stacked = (
         saved_by_transformers(tmp_path / str(x), "qwen3_moe", save_original_format=x)
@@ -215,7 +223,7 @@ def test_mxfp4_is_expanded_as_transformers_does_and_exported_so(tmp_path):
     assert_same_logits(exported, *tiny.load(source), [token % 20 for token in TOKENS])
 
 
-@pytest.mark.parametrize("family", ["phi3", "gemma3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["phi3", "gemma3", "qwen3_moe", "qwen3_5"])
 @pytest.mark.filterwarnings("error:.*missing adapter keys")
 def test_adapters_of_fused_matrices_and_beside_towers_and_experts_suit_peft(tmp_path, family):
     import peft

@@ -1,6 +1,7 @@
 """Gated DeltaNet over trees and over cached states, against the rule written token by token."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +45,7 @@ def random_tree(rng, length, branching):
 @jax.jit
 @functools.partial(jax.vmap, in_axes=(0, None, 0))
 def token_by_token(given, filters, parents):
-    """Keeps the state after every token. The extra last one stays zero, for tokens without parent."""
+    """Keeps the state after every token. An extra last one stays zero, as the roots' parent."""
 
     def step(kept, token):
         recent, state = (x[parents[token]] for x in kept)
@@ -108,13 +109,26 @@ def test_the_links_of_a_pack_grow_with_its_length_however_it_branches():
     assert counts[0] == 31 < max(counts) == tree.most_links < 64
 
 
-def test_prefilled_chunks_and_decoded_tokens_continue_the_state_that_they_name():
+def test_no_step_of_a_loop_copies_every_chunk():
+    """That would take quadratic time."""
+    given, filters = drawn(np.random.default_rng(0), 1, 37 * 4)
+    inputs = given, filters, np.full((1, 37 * 4), 37 * 4), np.zeros((1, 37 * 4, HEADS, VALUE))
+    text = with_gradient.lower(packed, *inputs).compile().as_text()
+    names = re.findall(r"body=(%[\w.]+)", text)
+    bodies = [part for part in text.split("\n\n") if part.split(" ")[0] in names]
+    assert sum("f32[1,37," in body for body in bodies) == 2
+    assert not re.search(r"= f32\[1,37,\S* (copy|broadcast)\(", "".join(bodies))
+
+
+@pytest.mark.parametrize("branch", ["cpu", "default"])
+def test_prefilled_chunks_and_decoded_tokens_continue_the_state_that_they_name(monkeypatch, branch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, **each: each[branch](*x))
     rng = np.random.default_rng(0)
     # A prompt of 10 tokens with two responses of 3, and a sequence of 4 whose first is prefilled.
     parents = np.r_[-1:12, 9, 13, 14, -1, 16:19]
     given, filters = drawn(rng, 1, len(parents))
     expected = token_by_token(given, filters, parents[None])[0]
-    shapes = (4, WIDTH - 1, KEY_HEADS, CHANNELS), (4, KEY, HEADS, VALUE)
+    shapes = (4, WIDTH - 1, KEY_HEADS, CHANNELS), (4, 1, HEADS, KEY, VALUE)
     states = States(*(jnp.full(shape, jnp.nan) for shape in shapes))
     run = jax.jit(functools.partial(cached_delta_net, dtype="float32"))
 

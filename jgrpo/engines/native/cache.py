@@ -192,8 +192,8 @@ def shapes(model: Decoder, sampling: Sampling) -> Cache:
     layout, counts = model.layout, page_counts(model, sampling)
 
     def whole(local: jax.ShapeDtypeStruct) -> Any:
-        pages, page, heads, size = local.shape
-        shape = pages * layout.replicas, page, heads * layout.mesh.shape["tensor"], size
+        pages, page, heads, *sizes = local.shape
+        shape = pages * layout.replicas, page, heads * layout.mesh.shape["tensor"], *sizes
         return jax.ShapeDtypeStruct(shape, local.dtype, sharding=layout.sharding(*AXES))
 
     def local_pool(layer: int) -> tuple:

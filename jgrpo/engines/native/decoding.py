@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -121,7 +121,9 @@ def _feed(
     access = functools.partial(_access, rows, positions, sampling, model.paging.page)
     full, within = access(None), access(model.architecture.window)
     windowed = windowed_layers(model, sampling)
-    contexts = [(pool, within if i in windowed else full) for i, pool in enumerate(cache)]
+    contexts: list[Any] = [
+        (pool, within if i in windowed else full) for i, pool in enumerate(cache)
+    ]
     recur = functools.partial(_recur, model)
     for i in model.architecture.linear_layers:
         contexts[i] = Partial(recur, cache[i], _state_access(rows, model.paging.page))

@@ -18,7 +18,7 @@ def local_pool(model: Decoder, count: int) -> States:
     sizes, shards = model.architecture.delta_net, model.layout.mesh.shape["tensor"]
     assert sizes
     recent = count, sizes.width - 1, sizes.key_heads // shards, sizes.channels // sizes.key_heads
-    matrices = count, sizes.key_size, sizes.heads // shards, sizes.value_size
+    matrices = count, 1, sizes.heads // shards, sizes.key_size, sizes.value_size
     return States._make(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (recent, matrices))
 
 

@@ -23,8 +23,8 @@ class Naming(NamedTuple):
 
 
 TEXT_ONLY = Naming("model", "lm_head", has_others=False)
-# Beside a vision tower, vLLM and the files of Gemma and Mistral have the first naming. The second is
-# that of transformers' modules, which PEFT and Qwen's files have.
+# Beside a vision tower, vLLM and the files of Gemma and Mistral have the first naming. The second
+# is that of transformers' modules, which PEFT and Qwen's files have.
 _NESTED = Naming("language_model.model", "language_model.lm_head")
 _MODULES = Naming("model.language_model", "lm_head")
 

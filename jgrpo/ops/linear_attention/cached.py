@@ -22,7 +22,7 @@ class States(NamedTuple):
     """One layer's pool of `N` states. As in a pool of pages, the heads are the third axis."""
 
     recent: Float[Array, "N W-1 K channels"]  # The convolution's last inputs.
-    matrices: Float[Array, "N Dk H Dv"]
+    matrices: Float[Array, "N 1 H Dk Dv"]
 
 
 class StateAccess(NamedTuple):
@@ -33,7 +33,7 @@ class StateAccess(NamedTuple):
 
     source: Int[Array, "B"]
     target: Int[Array, "B"]
-    count: Int[Array, "B"]  # The row's tokens after this many are padding.
+    length: Int[Array, "B"]  # The row's tokens after this many are padding.
 
 
 def cached_delta_net(
@@ -48,18 +48,21 @@ def cached_delta_net(
 
     Longer rows are chunks that are prefilled in their order, so each may continue an earlier one.
     """
-    length, key_size = given.rates.shape[1], states.matrices.shape[1]
+    length, key_size = given.rates.shape[1], states.matrices.shape[3]
     advance = functools.partial(_together if length == 1 else _in_order, access)
-    recent, window = advance(_slide, states.recent, (given.channels, access.count))
+    recent, window = advance(_slide, states.recent, (given.channels, access.length))
     taps = [window[:, first : first + length] for first in range(len(filters))]
     tokens = convolved(given, taps, filters, key_size=key_size)
     if length == 1:
-        token = jax.tree.map(lambda x: x[:, 0], tokens)
-        matrices, outputs = advance(recurrent_step, states.matrices, token)
-        return outputs[:, None], States(recent, matrices)
+        # A CPU is faster with one row at a time, whose state then stays in its cache.
+        cpu, others = (functools.partial(f, access, recurrent_step) for f in (_in_order, _together))
+        matrices, outputs = jax.lax.platform_dependent(
+            states.matrices, tokens, cpu=cpu, default=others
+        )
+        return outputs, States(recent, matrices)
 
     # Without a rate or a decay, padding leaves the state as it is.
-    is_real = (jnp.arange(length) < access.count[:, None])[..., None]
+    is_real = (jnp.arange(length) < access.length[:, None])[..., None]
     tokens = tokens._replace(log_decays=tokens.log_decays * is_real, rates=tokens.rates * is_real)
     tokens = jax.tree.map(lambda x: x.swapaxes(1, 2), tokens)
     chunks = Chunk.of(tokens, jnp.tri(length, dtype=bool), dtype)
@@ -85,18 +88,18 @@ def _slide(
     recent: Float[Array, "B W-1 K channels"], rows: tuple[Array, Int[Array, "B"]]
 ) -> tuple[Float[Array, "B W-1 K channels"], Float[Array, "B W-1+Q K channels"]]:
     """Puts each row's channels after its recent ones, and keeps the last that are not padding."""
-    channels, count = rows
+    channels, length = rows
     window = jnp.concatenate([recent, channels], axis=1)
     last = jax.vmap(functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=recent.shape[1]))
-    return last(window, count), window
+    return last(window, length), window
 
 
 def _past_chunk(
-    dtype: DTypeLike, state: Float[Array, "B Dk H Dv"], chunk: Chunk
-) -> tuple[Float[Array, "B Dk H Dv"], Float[Array, "B H 2C Dv"]]:
+    dtype: DTypeLike, state: Float[Array, "B 1 H Dk Dv"], chunk: Chunk
+) -> tuple[Float[Array, "B 1 H Dk Dv"], Float[Array, "B H 2C Dv"]]:
     """Returns the state after a chunk of one sequence, and the chunk's `reads`."""
-    state, total = state.swapaxes(1, 2), chunk.log_decays[..., -1:]
+    state, total = state[:, 0], chunk.log_decays[..., -1:]
     reads = matmul(chunk.probes, state, dtype)
     keys = jnp.exp(total - chunk.log_decays)[..., None] * chunk.keys
     after = jnp.exp(total)[..., None] * state + matmul(keys.mT, chunk.corrections(reads), dtype)
-    return after.swapaxes(1, 2), reads
+    return after[:, None], reads

@@ -58,16 +58,23 @@ def convolved(
 
 
 def recurrent_step(
-    state: Float[Array, "B Dk H Dv"], token: Tokens
-) -> tuple[Float[Array, "B Dk H Dv"], Float[Array, "B H Dv"]]:
-    """The rule for one token of each row. Returns the next state and the output."""
-    query, key = (x.mT[..., None] for x in (token.queries, token.keys))
-    decay = jnp.exp(token.log_decays)[..., None]
-    # Both reads are of the old state, so that they can share one pass over it.
-    for_key, for_query = (decay * (x * state).sum(axis=1) for x in (key, query))
-    correction = token.rates[..., None] * (token.values - for_key)
-    output = for_query + (query * key).sum(axis=1) * correction
-    return decay[:, None] * state + key * correction[:, None], output
+    state: Float[Array, "*batch Dk Dv"], token: Tokens
+) -> tuple[Float[Array, "*batch Dk Dv"], Float[Array, "*batch Dv"]]:
+    """The rule for one token. Returns the next state and the output."""
+    query, key, value, log_decay, rate = token
+    # Both reads are of the old state, so that they share one pass over it. An accelerator can fuse
+    # the reduction with the look-up of the state, and a CPU is fast only at the product.
+    reads = jax.lax.platform_dependent(
+        jnp.stack([key, query], axis=-2),
+        state,
+        cpu=jnp.matmul,
+        default=lambda probes, state: (probes[..., None] * state[..., None, :, :]).sum(axis=-2),
+    )
+    decay = jnp.exp(log_decay)[..., None, None]
+    for_key, for_query = jnp.unstack(decay * reads, axis=-2)
+    correction = rate[..., None] * (value - for_key)
+    output = for_query + (query * key).sum(axis=-1, keepdims=True) * correction
+    return decay * state + key[..., None] * correction[..., None, :], output
 
 
 def matmul(a: Array, b: Array, dtype: DTypeLike) -> Array:

@@ -117,8 +117,9 @@ def _inherit(dtype: DTypeLike, chunks: Chunk, tree: Tree) -> _Inherited:
         inherited = _add_at(inherited, link.chunk, link.hand_on(dtype, *link.inputs(chunks), its))
         return inherited, _at(inherited, _Link.number(n + 1, tree).source)
 
-    (*batch, probes, key_size), value_size = chunks.probes.shape, chunks.blind.shape[-1]
-    nothing = _Inherited(*(jnp.zeros((*batch, n, value_size)) for n in (probes, key_size)))
+    # Depending on an input keeps the compiler from setting out every layer's zeros at once.
+    zero = 0 * chunks.blind[..., :1, :]
+    nothing = _Inherited(*(jnp.repeat(zero, n, axis=-2) for n in chunks.probes.shape[-2:]))
     start = nothing, _at(nothing, _Link.number(0, tree).source)
     return jax.lax.fori_loop(0, tree.most_links, follow, start)[0]
 

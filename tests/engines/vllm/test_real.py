@@ -22,6 +22,7 @@ from jgrpo.config.flags import parse_flags
 from jgrpo.engines.vllm.server import Server
 from jgrpo.engines.vllm.sync_folder import SyncFolder
 from jgrpo.learner.update import Updater
+from jgrpo.models.families import TEXT_TYPES
 from jgrpo.rollout import vllm
 from jgrpo.system import InputError
 from jgrpo.system.processes import guard
@@ -37,6 +38,10 @@ FIELDS = {"architectures": ["LlamaForCausalLM"], "head_dim": 32}
 PROCESSED = "--logprobs-mode", "processed_logprobs"
 # vLLM has a fixed limit, and on a CPU it cannot reload experts that it has padded to 32.
 _FOR_VLLM = {"gpt_oss": {"swiglu_limit": 7.0}, "qwen3_moe": {"moe_intermediate_size": 32}}
+_FOR_VLLM["qwen3_5"] = {
+    "rope_parameters": families.HYBRID["rope_parameters"] | {"mrope_section": [3, 3, 2]},
+    "tie_word_embeddings": True,
+}
 ENVIRONMENT = {
     "VLLM_API_KEY": "sesame",
     "VLLM_NO_USAGE_STATS": "1",
@@ -126,13 +131,14 @@ def test_the_weights_move_far_and_the_logprobs_agree(train, server, settings):
     assert_learns_and_agrees(train([server], "num_steps=8", *settings), 1e-3)
 
 
-@pytest.mark.parametrize("family", ["olmo3", "gemma3_text", "qwen3_moe", "gpt_oss", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["olmo3", "gemma3_text", "qwen3_moe", "gpt_oss", "qwen3_5"])
 def test_other_families_agree_as_their_weights_move(train, tmp_path_factory, caplog, family):
     """vLLM runs Olmo through transformers' code, and Gemma through its own."""
     sizes = {"hidden_size": 128, "head_dim": 32, **families.UNTIED}
     sizes |= _FOR_VLLM.get(family, {})
     other = families.write_model(tmp_path_factory.mktemp(family), family, **sizes)
-    with contextlib.closing(Served(other, *PROCESSED)) as served:
+    text_only = ["--language-model-only"] * (family in TEXT_TYPES)
+    with contextlib.closing(Served(other, *PROCESSED, *text_only)) as served:
         settings = "num_steps=3", "rollout.max_new_tokens=24", "optimizer.learning_rate=1e-3"
         # On a CPU, vLLM does not report its routing.
         steps = train([served], *settings, "rollout.replay_experts=false", model=other)

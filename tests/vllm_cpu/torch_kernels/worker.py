@@ -22,6 +22,7 @@ class Worker(CPUWorker):
 
 def kernel(function):
     setattr(ops, function.__name__, function)
+    return function
 
 
 def _lengths(rows, starts):
@@ -56,6 +57,13 @@ def prepare_pos_seq_lens_cpu(rows, starts, computed, positions, totals):
     totals[: len(rows)] = computed[rows] + lengths
     offsets = (computed[rows] - starts[: len(rows)]).repeat_interleave(lengths)
     positions[: len(offsets)] = offsets + torch.arange(len(offsets))
+
+
+@kernel
+def prepare_mrope_positions_cpu(positions, _prompts, shifts, rows, starts, _lengths, computed):
+    assert not shifts.any(), "there are no images"
+    prepare_pos_seq_lens_cpu(rows, starts, computed, positions[0], computed.clone())
+    positions[1:] = positions[0]
 
 
 @kernel
