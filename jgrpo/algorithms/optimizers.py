@@ -33,7 +33,7 @@ def muon(
     learning_rate: float, b1: float, b2: float, eps: float, momentum: float = 0.95
 ) -> GradientTransformation:
     def axes_of(path: tuple, x: Any) -> MuonDimensionNumbers | None:
-        # Each expert in a stack is a matrix of its own. A convolution's filters are none.
+        # Each expert in a stack is a matrix of its own. A convolution's filters are not matrices.
         if x.ndim == 3 and path[-2].key != "conv1d":
             return MuonDimensionNumbers(1, 2)
         is_hidden_matrix = x.ndim == 2 and path[0].key not in ("embed_tokens", "lm_head")

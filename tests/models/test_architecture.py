@@ -50,6 +50,8 @@ from tests.models import families
         (families.HYBRID | {"linear_num_key_heads": 3}, "linear_num_key_heads must divide"),
         (families.HYBRID | {"linear_conv_kernel_dim": 0}, "linear_conv_kernel_dim"),
         (families.HYBRID | {"layer_types": ["sliding_attention"] * 3}, "sliding_attention"),
+        ({"model_type": "qwen3_5_text", "partial_rotary_factor": 2}, "partial_rotary_factor"),
+        ({"model_type": "qwen3_5_text", "partial_rotary_factor": 0}, "partial_rotary_factor"),
         ({"model_type": "qwen3_5_moe"}, "'qwen3_5_moe' is not supported; .*qwen3_5_text"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),

@@ -1,6 +1,7 @@
 """What is particular to models with linear layers. `test_parity.py` checks their results."""
 
 import dataclasses
+import json
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from jgrpo.learner.gradient import PolicyModel, accumulator, score
 from jgrpo.models.devices import Shape, misfit
 from jgrpo.models.hf.export import export_model
 from jgrpo.models.hf.peft import lora_of, targets_of
+from jgrpo.models.hf.tokenizer import Tokenizer
 from jgrpo.models.layout import device_bytes
 from jgrpo.ops.losses import Objective, Totals
 from jgrpo.ops.sampling import Distribution
@@ -71,11 +73,11 @@ def test_a_mesh_and_remat_change_no_gradient(folder):
         accumulate = accumulator(PolicyModel(model.clone(remat=remat), Distribution()), Objective())
         zeros = jax.tree.map(jnp.zeros_like, params)
         total, _ = accumulate(params, zeros, packs, None, None, Totals(1.0, 1.0))
-        results.append(jax.tree.map(lambda x: x / abs(x).max(), total))
+        results.append(jax.device_get(total))
     matrix = total["layers.1"]["linear_attn"]["in_proj_qkv"]["weight"]
     assert device_bytes(matrix) == matrix.nbytes // 4
-    assert all(np.isfinite(x).all() for x in jax.tree.leaves(results))
-    tiny.assert_trees_close(*results, atol=1e-4)
+    gaps = jax.tree.map(lambda a, b: abs(a - b).max() / abs(a).max(), *results)
+    assert all(gap < 1e-4 for gap in jax.tree.leaves(gaps))
 
 
 @pytest.mark.parametrize(("kernel", "platform"), [("tpu", "tpu"), ("cudnn", "cuda")])
@@ -99,7 +101,9 @@ def test_no_sampling_program_copies_the_states(folder):
     model, params = tiny.load(folder)
     model, sampling = decoding.sampling_model(model), dataclasses.replace(SAMPLING, slots=4096)
     pools, slots = cache.shapes(model, sampling), idle_slots(model, sampling, 8)
+    pairs = np.zeros((sampling.slots, 2), np.int32)
     for program in (
+        decoding.copy.lower(model, (1,), pools, pairs[:8], pairs),
         decoding.decode.lower(model, sampling, params, jax.random.key(0), pools, slots, 1),
         decoding.prefill.lower(model, sampling, params, pools, idle_chunk(model, sampling)),
     ):
@@ -133,6 +137,15 @@ def test_an_export_keeps_the_other_heads_and_does_not_round_the_exponent(tmp_pat
     kept = [name for name, x in after.items() if x.dtype.name != "bfloat16"]
     assert sorted(name.split(".")[-1] for name in kept) == ["A_log", "bias", "weight"]
     assert all((after[name] == before[name]).all() for name in kept)
+
+
+def test_an_eos_that_only_the_text_config_names_ends_a_response(tmp_path):
+    folder = families.write_model(tmp_path, "qwen3_5")
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["eos_token_id"] = 77
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").unlink()
+    assert 77 in Tokenizer(folder).eos_ids
 
 
 def test_jetons_are_refused(folder):

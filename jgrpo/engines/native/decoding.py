@@ -16,7 +16,7 @@ from jgrpo.models.blocks.settings import Hidden
 from jgrpo.models.decoder import Decoder, Params, apply, output_head
 from jgrpo.ops.attention import KeyValues, Lookup, Pool, copy_pages, paged_attention, write_tokens
 from jgrpo.ops.experts.routing import EXPERT_DTYPE, Routing
-from jgrpo.ops.linear_attention import Projected, StateAccess, States, cached_delta_net
+from jgrpo.ops.linear_attention import Projected, StateAccess, States, cached_delta_net, copy_states
 from jgrpo.ops.matmul import linear
 from jgrpo.ops.sampling import Distributions, sample, sample_each
 
@@ -153,8 +153,13 @@ def copy(
     """Copies each source page to its target, and in the `twinned` layers each of their `twins`."""
 
     def locally(cache: Cache, pages: Array, twins: Array) -> tuple[Cache]:
-        pairs = (twins if i in twinned else pages for i in range(len(cache)))
-        return ([copy_pages(pool, *own.T) for pool, own in zip(cache, pairs, strict=True)],)
+        def copied(layer: int, pool: Pool) -> Pool:
+            pairs = (twins if layer in twinned else pages).T
+            return (
+                copy_states(pool, *pairs) if isinstance(pool, States) else copy_pages(pool, *pairs)
+            )
+
+        return ([copied(layer, pool) for layer, pool in enumerate(cache)],)
 
     sharded = model.layout.on_each_device(locally, (AXES, ("slots",), ("slots",)), (AXES,))
     return sharded(cache, pages, twins)[0]

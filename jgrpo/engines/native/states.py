@@ -8,8 +8,8 @@ from jgrpo.engines.sampling import Sampling
 from jgrpo.models.decoder import Decoder
 from jgrpo.ops.linear_attention import States
 
-# States are set aside for a prompt in at most one of this many slots. With smaller groups, the
-# slots fill up over a few bursts.
+# The pool has room for one prompt's states for each group of slots, counting a group as at least
+# this many. With smaller groups, it takes a few bursts to start a response in every slot.
 _SLOTS_PER_PROMPT = 4
 
 

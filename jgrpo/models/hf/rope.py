@@ -66,7 +66,9 @@ SCALINGS: dict[str, Callable[[_Frequencies, _Parameters], tuple[_Frequencies, fl
 @np.errstate(all="ignore")
 def rope_of(parameters: _Parameters, *, head_size: int, context: int) -> Rope:
     """`context` is the config's `max_position_embeddings`, from which a missing factor follows."""
-    size = int(head_size * (parameters.get("partial_rotary_factor") or 1))
+    share = parameters.get("partial_rotary_factor")
+    if not 0 < (size := head_size if share is None else int(head_size * share)) <= head_size:
+        raise ValueError(f"partial_rotary_factor must rotate a part of a head, unlike {share}")
     frequencies = float(parameters["rope_theta"]) ** (-np.arange(0, size, 2) / size)
     if not parameters.get("factor"):
         original = parameters.get("original_max_position_embeddings", context)

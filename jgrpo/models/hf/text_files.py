@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from jgrpo.models.hf.tokenizer import PROCESSOR_TEMPLATE, Tokenizer
+from jgrpo.models.hf.tokenizer import PROCESSOR_TEMPLATE, Tokenizer, generation_fields
 from jgrpo.system.userfiles import read_json
 
 _CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
@@ -54,7 +54,7 @@ def write_text_files(tokenizer: Tokenizer, folder: Path, *, with_defaults: bool 
 
 def _generation_config(tokenizer: Tokenizer) -> dict[str, Any]:
     """Only special token ids: a run uses none of the source's sampling settings or penalties."""
-    theirs = _fields(tokenizer.folder / "config.json")
+    theirs = generation_fields(tokenizer.folder / "config.json")
     theirs |= _fields(tokenizer.folder / "generation_config.json")
     ids = {name: theirs.get(name) for name in ("bos_token_id", "pad_token_id")}
     # The end of turn goes first, since transformers pads with the first EOS if it has no pad token.
@@ -66,7 +66,7 @@ def _generation_config(tokenizer: Tokenizer) -> dict[str, Any]:
 def differences_from_source(tokenizer: Tokenizer) -> list[str]:
     """Names the source's generation settings that would make greedy text differ from the run's."""
     theirs = _fields(tokenizer.folder / "generation_config.json")
-    theirs = theirs or _fields(tokenizer.folder / "config.json")
+    theirs = theirs or generation_fields(tokenizer.folder / "config.json")
     ends = theirs.get("eos_token_id")
     is_same = {
         "eos_token_id": set(ends if isinstance(ends, list) else [ends]) == set(tokenizer.eos_ids),

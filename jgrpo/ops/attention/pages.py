@@ -82,9 +82,7 @@ def read_pages(pool: Pool, pages: Int[Array, "B W"], *, heads: int, size: int) -
 
 def copy_pages(pool: Pool, sources: Int[Array, "B"], targets: Int[Array, "B"]) -> Pool:
     """Copies whole pages. A target past the pool is skipped."""
-    return jax.tree.map(
-        lambda x: x.at[targets].set(x.at[sources].get(mode="clip"), mode="drop"), pool
-    )
+    return tuple(x.at[targets].set(x.at[sources].get(mode="clip"), mode="drop") for x in pool)
 
 
 def _stored(x: Float[Array, "*shape"], dtype: DTypeLike) -> Shaped[Array, "*shape"]:

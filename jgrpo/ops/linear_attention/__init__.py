@@ -4,17 +4,17 @@ There are `K` key heads of size `Dk`, and each serves `R` of the `H` value heads
 head has `channels`: its query, its key and its `R` values. A chunk has `C` tokens.
 """
 
-from jgrpo.ops.linear_attention.cached import StateAccess, States, cached_delta_net
+from jgrpo.ops.linear_attention.cached import StateAccess, States, cached_delta_net, copy_states
 from jgrpo.ops.linear_attention.delta_rule import Projected
 from jgrpo.ops.linear_attention.pack import pack_delta_net
-from jgrpo.ops.linear_attention.tree import CHUNK, Tree
+from jgrpo.ops.linear_attention.tree import Tree
 
 __all__ = [
-    "CHUNK",
     "Projected",
     "StateAccess",
     "States",
     "Tree",
     "cached_delta_net",
+    "copy_states",
     "pack_delta_net",
 ]

@@ -70,6 +70,15 @@ def cached_delta_net(
     return chunks.outputs(reads, dtype).swapaxes(1, 2), States(recent, matrices)
 
 
+def copy_states(states: States, sources: Int[Array, "B"], targets: Int[Array, "B"]) -> States:
+    """Copies one state at a time, which needs no buffer. Targets past the pool must come last."""
+
+    def copy(n: Array, states: States) -> States:
+        return jax.tree.map(lambda x: x.at[targets[n]].set(x[sources[n]]), states)
+
+    return jax.lax.fori_loop(0, (targets < len(states.recent)).sum(), copy, states)
+
+
 def _together(access: StateAccess, step: Callable, pool: Array, rows: Any) -> tuple[Array, Array]:
     """`step` maps the rows' states and the rows to their next states and a result."""
     after, result = step(pool.at[access.source].get(mode="fill", fill_value=0), rows)

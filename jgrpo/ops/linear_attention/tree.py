@@ -14,8 +14,6 @@ from jaxtyping import Array, Bool, Int
 from jgrpo.ops.masks import is_visible
 from jgrpo.ops.padding import pad_to_multiple
 
-CHUNK = 64
-
 
 class Tree(NamedTuple):
     """For `B` packs of `N` chunks. Where there is no token or chunk, the index is past the end."""
@@ -24,12 +22,12 @@ class Tree(NamedTuple):
     parents: Int[Array, "B N*C"]
     sources: Int[Array, "B N C"]
     entries: Int[Array, "B N C"]  # Within the source.
-    # In the order of the chunks. The pack is depth first, so a chunk that has left a source behind
-    # for an earlier one is the last to have it as a source. Hence there are fewer than `2N` links.
+    # In the order of the chunks. There are fewer than `2N`: each chunk has one earliest source,
+    # and it leaves its other sources for good, which can happen to a source only once.
     links: Int[Array, "B 2N 2"]
 
     @classmethod
-    def of(cls, visible_until: Int[Array, "B T"], *, chunk: int = CHUNK) -> "Tree":
+    def of(cls, visible_until: Int[Array, "B T"], *, chunk: int = 64) -> "Tree":
         """The mask must be that of prefix trees, laid out depth first."""
         until = pad_to_multiple(visible_until, multiple=chunk)
         until = jnp.maximum(until, jnp.arange(until.shape[1]) + 1)  # Padding sees only itself.
