@@ -154,10 +154,9 @@ def copy(
 
     def locally(cache: Cache, pages: Array, twins: Array) -> tuple[Cache]:
         def copied(layer: int, pool: Pool) -> Pool:
-            pairs = (twins if layer in twinned else pages).T
-            return (
-                copy_states(pool, *pairs) if isinstance(pool, States) else copy_pages(pool, *pairs)
-            )
+            if isinstance(pool, States):
+                return copy_states(pool, *twins.T)
+            return copy_pages(pool, *(twins if layer in twinned else pages).T)
 
         return ([copied(layer, pool) for layer, pool in enumerate(cache)],)
 
