@@ -48,9 +48,8 @@ class Footprint:
         stacks = 4 * self.expert_weights * (layers if self._on_cpu else 1) * (not self._is_lora)
         if not sizes.remat:
             kept = self._kept(tokens) + weights * (self._is_cast or self._fsdp > 1)
-            return math.ceil(
-                layers * kept + max(head, backward / 5 + stacks + self._mixing(tokens))
-            )
+            in_one_layer = backward / 5 + stacks + self._mixing(tokens)
+            return math.ceil(layers * kept + max(head, in_one_layer))
         backward += weights * (self._fsdp > 1) + stacks + 0.8 * self._mixing(tokens)
         at_the_start = layers * 4 * tokens * self._arch.hidden_size + max(head, backward)
         if self._is_lora or not self._on_cpu:

@@ -79,12 +79,13 @@ def _fewest_pages(model: Decoder, sampling: Sampling) -> int:
 
 
 def _least_bytes(model: Decoder, sampling: Sampling) -> int:
+    """The smallest cache in which the longest sequence can be sampled."""
     pages = _fewest_pages(model, sampling) * _page_bytes(model)
     return pages + states.fewest(model) * states.state_bytes(model)
 
 
 def _ample_bytes(model: Decoder, sampling: Sampling) -> int:
-    """Enough for a short response in each slot."""
+    """The pages of a short response in each slot, and all the states that a hybrid could use."""
     tokens = min(sampling.max_new_tokens, _SHORT_RESPONSE)
     tokens += sampling.max_prompt_tokens // sampling.group_size
     pages = sampling.slots // model.layout.replicas * tokens * token_bytes(model)
@@ -184,7 +185,7 @@ def page_table(model: Decoder, sampling: Sampling) -> PageTable:
 
 
 def serves_every_slot(model: Decoder, sampling: Sampling) -> bool:
-    """With a smaller budget than this needs, slots would stay idle."""
+    """Whether the budget holds a short response in each slot. With less, slots would stay idle."""
     return sampling.cache_bytes is None or _ample_bytes(model, sampling) <= sampling.cache_bytes
 
 

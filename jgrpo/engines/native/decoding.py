@@ -70,21 +70,19 @@ def _access(
 def _state_access(rows: Rows, page: int) -> StateAccess:
     """A row continues the twin of the page with the token before it, and writes its own page's."""
     twins, each = jnp.asarray(rows.twins), jnp.arange(len(rows.start))
-    source = jnp.where(
-        rows.active & (rows.start > 0), twins[each, (rows.start - 1) // page], NO_PAGE
-    )
-    target = jnp.where(rows.active, twins[each, rows.start // page], NO_PAGE)
-    return StateAccess(source, target, rows.length)
+    before, own = (twins[each, position // page] for position in (rows.start - 1, rows.start))
+    source = jnp.where(rows.active & (rows.start > 0), before, NO_PAGE)
+    return StateAccess(source, jnp.where(rows.active, own, NO_PAGE), rows.length)
 
 
 def _recur(
     model: Decoder, states: States, access: StateAccess, given: Projected, filters: Array
 ) -> tuple[Float[Array, "B Q H Dv"], States]:
+    """A linear layer's `Recur`, which each device runs on its own slots and heads."""
     locally = functools.partial(cached_delta_net, dtype=model.dtype)
     inputs = AXES, (None, "heads"), AXES, ("slots",)
-    return model.layout.on_each_device(locally, inputs, (AXES, AXES))(
-        given, filters, states, access
-    )
+    sharded = model.layout.on_each_device(locally, inputs, (AXES, AXES))
+    return sharded(given, filters, states, access)
 
 
 def _bundle(sampling: Sampling, rows: Rows) -> int:

@@ -132,14 +132,11 @@ class Requirements:
             router = rf"\({experts.router}\).*output_features=(\d+)"
             patterns["number of experts"] = router, experts.total
         if net := arch.delta_net:
-            values = net.heads * net.value_size
+            channels, values = net.channels // workers, net.heads * net.value_size // workers
             patterns |= {
                 "convolution's width": (r"\(conv1d\).*in_features=(\d+)", net.width),
-                "convolution's size": (
-                    r"\(conv1d\).*output_features=(\d+)",
-                    net.channels // workers,
-                ),
-                "linear values' size": (r"\(out_proj\).*in_features=(\d+)", values // workers),
+                "convolution's size": (r"\(conv1d\).*output_features=(\d+)", channels),
+                "linear values' size": (r"\(out_proj\).*in_features=(\d+)", values),
             }
         if not arch.mean_mlp_size:  # Every layer has experts.
             del patterns["MLP size"], patterns["MLP bias"]
