@@ -76,7 +76,7 @@ class Footprint:
         attention += 3 * queries * arch.has_output_gate
         if net := arch.delta_net:
             share = len(net.layers) / arch.layers
-            attention += share * (net.channels + 6 * net.heads * net.value_size - attention)
+            attention += share * (net.channels + 6 * net.values - attention)
         split = 2 * mlp + attention
         # The experts keep only their input, but that of the whole fsdp group.
         in_float32 = (3 + sparse * self._fsdp) * arch.hidden_size + split / self._tensor
@@ -86,7 +86,7 @@ class Footprint:
     def _mixing(self, tokens: int) -> float:
         """What a linear layer's backward pass computes again, for its chunks and their gradient."""
         net = self._arch.delta_net
-        width = 6 * net.channels + 35 * net.heads * net.value_size if net else 0
+        width = 6 * net.channels + 35 * net.values if net else 0
         return 4 * tokens * width / self._tensor
 
     def _backward(self, tokens: int) -> float:

@@ -59,7 +59,7 @@ class FlopCounter:
         adapters = sum(x.size for x in jax.tree.leaves(trained)) * is_lora
         self._per_token = (4 if is_lora else 6) * layers + 6 * adapters
         if net := arch.delta_net:  # The recurrent rule reads a state twice, and adds to it once.
-            self._per_token += 3 * 6 * len(net.layers) * net.heads * net.key_size * net.value_size
+            self._per_token += 3 * 6 * len(net.layers) * net.key_size * net.values
         self._per_target = (4 if is_lora else 6) * head
         self._per_pair, self._windows = 12 * arch.heads * arch.head_size, arch.windows
 

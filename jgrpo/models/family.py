@@ -73,9 +73,14 @@ class DeltaNet(NamedTuple):
     width: int  # The tokens that the short convolution sees.
 
     @property
+    def values(self) -> int:
+        """The size of a token's values, over all heads."""
+        return self.heads * self.value_size
+
+    @property
     def channels(self) -> int:
         """The size of a token's queries, keys and values together."""
-        return 2 * self.key_heads * self.key_size + self.heads * self.value_size
+        return 2 * self.key_heads * self.key_size + self.values
 
 
 class Family(NamedTuple):

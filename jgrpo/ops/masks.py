@@ -70,14 +70,15 @@ class Selection(NamedTuple):
 
     def pick(self, x: Shaped[Array, "B N ..."]) -> Shaped[Array, "B P ..."]:
         """The chosen entries, followed by zeros."""
-        return _take(x, self.chosen)
+        return take_in_rows(x, self.chosen)
 
     def spread(self, y: Shaped[Array, "B P ..."], fill: int = 0) -> Shaped[Array, "B N ..."]:
         """Gives each entry the result of the one that stands for it, or else `fill`."""
-        return _take(y, self.places, fill)
+        return take_in_rows(y, self.places, fill)
 
 
-def _take(
+def take_in_rows(
     x: Shaped[Array, "B N ..."], index: Int[Array, "B M"], fill: int = 0
 ) -> Shaped[Array, "B M ..."]:
+    """Each row's entries at that row's indices. An index past the end gives `fill`."""
     return jax.vmap(lambda x, index: x.at[index].get(mode="fill", fill_value=fill))(x, index)

@@ -122,9 +122,10 @@ def _feed(
     contexts: list[Any] = [
         (pool, within if i in windowed else full) for i, pool in enumerate(cache)
     ]
-    recur = functools.partial(_recur, model)
-    for i in model.architecture.linear_layers:
-        contexts[i] = Partial(recur, cache[i], _state_access(rows, model.paging.page))
+    if delta_net := model.architecture.delta_net:
+        recur, to_states = functools.partial(_recur, model), _state_access(rows, model.paging.page)
+        for i in delta_net.layers:
+            contexts[i] = Partial(recur, cache[i], to_states)
     routing = Routing(jnp.broadcast_to(rows.active[:, None], positions.shape))
     inputs = rows.tokens, positions, attend, contexts, None, routing
     hidden, cache, routes = apply(model, params, *inputs)

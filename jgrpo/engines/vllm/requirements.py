@@ -132,7 +132,7 @@ class Requirements:
             router = rf"\({experts.router}\).*output_features=(\d+)"
             patterns["number of experts"] = router, experts.total
         if net := arch.delta_net:
-            channels, values = net.channels // workers, net.heads * net.value_size // workers
+            channels, values = net.channels // workers, net.values // workers
             patterns |= {
                 "convolution's width": (r"\(conv1d\).*in_features=(\d+)", net.width),
                 "convolution's size": (r"\(conv1d\).*output_features=(\d+)", channels),

@@ -43,7 +43,7 @@ class LinearAttention(nn.Module):
         mixed, kept = recur(Projected(channels, log_decays, rates), filters)
 
         x, mixed = jax.tree.map(outputs.pick, (x, mixed)) if outputs else (x, mixed)
-        gates = jax.nn.silu(layer(sizes.heads * sizes.value_size, name="in_proj_z")(x))
+        gates = jax.nn.silu(layer(sizes.values, name="in_proj_z")(x))
         mixed = RMSNorm(arch, has_offset=False, name="norm")(mixed).reshape(gates.shape)
         mixed = layout.place(mixed, "rows", None, "heads")
         return layer(arch.hidden_size, name="out_proj")(mixed * gates), kept

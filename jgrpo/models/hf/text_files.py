@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from jgrpo.models.hf.tokenizer import PROCESSOR_TEMPLATE, Tokenizer, generation_fields
+from jgrpo.models.hf.tokenizer import PROCESSOR_TEMPLATE, Tokenizer, config_fields
 from jgrpo.system.userfiles import read_json
 
 _CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
@@ -28,7 +28,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def write_text_files(tokenizer: Tokenizer, folder: Path, *, with_defaults: bool = True) -> None:
     """Writes the files. `with_defaults` adds the run's system prompt and template keywords."""
     source = tokenizer.folder
-    config = _fields(source / _CONFIG)
+    config = config_fields(source / _CONFIG)
     for pattern in _COPIED + ("*.py",) * ("auto_map" in config):
         for path in source.glob(pattern):
             (copy := folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
@@ -54,8 +54,8 @@ def write_text_files(tokenizer: Tokenizer, folder: Path, *, with_defaults: bool 
 
 def _generation_config(tokenizer: Tokenizer) -> dict[str, Any]:
     """Only special token ids: a run uses none of the source's sampling settings or penalties."""
-    theirs = generation_fields(tokenizer.folder / "config.json")
-    theirs |= _fields(tokenizer.folder / "generation_config.json")
+    theirs = config_fields(tokenizer.folder / "config.json")
+    theirs |= config_fields(tokenizer.folder / "generation_config.json")
     ids = {name: theirs.get(name) for name in ("bos_token_id", "pad_token_id")}
     # The end of turn goes first, since transformers pads with the first EOS if it has no pad token.
     ends = sorted(tokenizer.eos_ids, key=lambda i: i != tokenizer.end_of_turn)
@@ -65,15 +65,11 @@ def _generation_config(tokenizer: Tokenizer) -> dict[str, Any]:
 
 def differences_from_source(tokenizer: Tokenizer) -> list[str]:
     """Names the source's generation settings that would make greedy text differ from the run's."""
-    theirs = _fields(tokenizer.folder / "generation_config.json")
-    theirs = theirs or generation_fields(tokenizer.folder / "config.json")
+    theirs = config_fields(tokenizer.folder / "generation_config.json")
+    theirs = theirs or config_fields(tokenizer.folder / "config.json")
     ends = theirs.get("eos_token_id")
     is_same = {
         "eos_token_id": set(ends if isinstance(ends, list) else [ends]) == set(tokenizer.eos_ids),
         "repetition_penalty": theirs.get("repetition_penalty") in (None, 1),
     }
     return [name for name, same in is_same.items() if not same]
-
-
-def _fields(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}

@@ -17,7 +17,7 @@ PROCESSOR_TEMPLATE = "chat_template.json"
 _PROBE = "a b , c . d A 1 + 2 = 3 ? e"
 
 
-def generation_fields(path: Path) -> dict[str, Any]:
+def config_fields(path: Path) -> dict[str, Any]:
     """A config's fields, if the file exists. As in transformers, its text model's fill any gaps."""
     fields = read_json(path) if path.exists() else {}
     text = fields.get("text_config")
@@ -51,7 +51,7 @@ class Tokenizer:
             self.inner.chat_template = read_json(folder / PROCESSOR_TEMPLATE).get("chat_template")
         declared = [self.inner.eos_token_id]
         for path in (folder / "config.json", folder / "generation_config.json"):
-            ids = generation_fields(path).get("eos_token_id")
+            ids = config_fields(path).get("eos_token_id")
             declared += ids if isinstance(ids, list) else [ids]
         self.declared_eos_ids = frozenset(i for i in declared if i is not None)
         self.added: dict[str, list[int]] = {}  # Each new token, with the ids that used to spell it.

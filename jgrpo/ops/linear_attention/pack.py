@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from jgrpo.ops.linear_attention.delta_rule import Chunk, Projected, convolved, masked_exp, matmul
 from jgrpo.ops.linear_attention.tree import Tree
+from jgrpo.ops.masks import take_in_rows
 
 
 class _Inherited(NamedTuple):
@@ -40,10 +41,9 @@ def pack_delta_net(
         return jnp.pad(x, [(0, 0), (0, count * size - length)] + [(0, 0)] * (x.ndim - 2))
 
     given = jax.tree.map(padded, given)
-    of_parents = jax.vmap(lambda x, parents: x.at[parents].get(mode="fill", fill_value=0))
     taps = [given.channels]
     while len(taps) < len(filters):
-        taps.insert(0, of_parents(taps[0], tree.parents))
+        taps.insert(0, take_in_rows(taps[0], tree.parents))
     tokens = convolved(given, taps, filters, key_size=key_size)
     tokens = jax.tree.map(
         lambda x: x.reshape(rows, count, size, *x.shape[2:]).swapaxes(2, 3), tokens
