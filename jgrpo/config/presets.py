@@ -29,6 +29,18 @@ PRESETS: dict[str, dict[str, Any]] = {
         "optimizer.schedule": "linear",
         "eval.every": 4,
     },
+    "instructions": {
+        "num_steps": 200,
+        "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "data.train": "generated:instructions:verifier=ifeval_guarded",
+        "data.eval": "generated:instructions",
+        "rollout.max_new_tokens": 80,
+        "rollout.temperature": 0.8,
+        "reward.overlong_buffer": 16,
+        "reward.overlong_penalty": 0.1,
+        "optimizer.learning_rate": 2e-5,
+        "eval.max_new_tokens": 256,
+    },
     "gsm8k": {
         "model.name": "HuggingFaceTB/SmolLM2-360M-Instruct",
         "data.train": "hf:openai/gsm8k:subset=main",

@@ -37,7 +37,10 @@ if TYPE_CHECKING:
     from jgrpo.models.hf.tokenizer import Tokenizer
 
 _TOKENIZER_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py")
-_CODE = ("data/**/*.py", "models/hf/t*.py", "rewards/verifiers/**/*.py", "tools/catalogue.py")
+_CODE = (
+    *("data/**/*.py", "data/**/*.toml", "models/hf/t*.py"),
+    *("rewards/verifiers/**/*.py", "tools/catalogue.py"),
+)
 _LIBRARIES = ("transformers", "tokenizers", "jinja2", "reasoning-gym", "math-verify")
 
 

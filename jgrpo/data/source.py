@@ -15,15 +15,17 @@ from jgrpo.config.validation import is_dataset
 from jgrpo.data.options import literal, split_options
 from jgrpo.system import InputError
 
-Kind = Literal["files", "hub", "gym", "traces", "python"]
+Kind = Literal["files", "hub", "gym", "generated", "traces", "python"]
 
 _SHARED_OPTIONS = "name", "fraction", "count", "prompt_column", "answer_column", "verifier"
 _OPTIONS = {
     "files": ("split", "encoding", "delimiter", "decimal"),
     "hub": ("subset", "split", "revision", "streaming"),
+    "generated": ("seed", "size"),
     "traces": ("min_reward", "per_prompt"),
 }
-_FIXED_COLUMNS = "gym", "traces"
+_FIXED_COLUMNS = "gym", "generated", "traces"
+_PREFIXES: dict[str, Kind] = {"gym": "gym", "generated": "generated", "hf": "hub"}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DATA_SUFFIX = re.compile(r"(\.(jsonl?|ndjson|[ct]sv|tab|txt|parquet|gz))+$", re.IGNORECASE)
 
@@ -126,9 +128,9 @@ def _split(text: str) -> tuple[Kind, str, str]:
     """Splits a source's text into its kind, its location and its unparsed options."""
     if _exists(text):
         return "files", text, ""
-    if text.startswith(("gym:", "hf:")):
+    if text.startswith(tuple(f"{prefix}:" for prefix in _PREFIXES)):
         prefix, location, options, *_ = *text.split(":", 2), ""
-        return "gym" if prefix == "gym" else "hub", location, options
+        return _PREFIXES[prefix], location, options
     location, options, *_ = *re.split(r":(?=\s*\w+\s*=)", text, maxsplit=1), ""
     if location.startswith("traces:"):
         return "traces", location.removeprefix("traces:"), options

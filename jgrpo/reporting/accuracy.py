@@ -16,15 +16,17 @@ def pass_at(k: int, solved: Sequence[int], samples: int) -> float:
     return statistics.fmean(1 - math.comb(samples - count, k) / ways for count in solved)
 
 
-def interval(solved: Sequence[int], samples: int) -> tuple[float, float]:
-    """Returns Wilson's 95% interval for the accuracy.
+def interval(solved: Sequence[int], tries: Sequence[int]) -> tuple[float, float]:
+    """Returns Wilson's 95% interval for the accuracy, from each problem's successes and tries.
 
-    A problem's responses are correlated, so the interval uses an effective sample size: the number
-    of independent responses whose mean would vary as much, from 1 to `samples` for each problem.
+    A problem's tries are correlated, so the interval uses an effective sample size: the number of
+    independent tries whose mean would vary as much.
     """
-    shares = [count / samples for count in solved]
-    p, variance = statistics.fmean(shares), statistics.pvariance(shares)
-    n = len(shares) * (min(p * (1 - p) / variance, samples) if variance else 1)
+    right, total = sum(solved), sum(tries)
+    p = right / total
+    residuals = (s * total - right * t for s, t in zip(solved, tries, strict=True))
+    variance = sum(residual**2 for residual in residuals) / total**4
+    n = min(p * (1 - p) / variance, total) if variance else len(tries)
     middle = p + _Z**2 / (2 * n)
     half = _Z * math.sqrt(p * (1 - p) / n + _Z**2 / (4 * n**2))
     scale = 1 + _Z**2 / n

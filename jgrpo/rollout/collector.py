@@ -3,7 +3,7 @@
 import collections
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from jgrpo.engines.protocol import Request, Response, Result, Sampler
 from jgrpo.rewards.scores import GIVE_UP_AFTER
@@ -14,6 +14,7 @@ from jgrpo.rollout.scoring import Pending, Scorer
 from jgrpo.system import RunError, hosts, log
 
 _TO_SAMPLE = Status.EXPIRED, Status.ABORTED, Status.WAITING  # Submitted in this order.
+_DONE = Status.COMPLETED, Status.FAILED
 
 
 class Collector:
@@ -43,15 +44,22 @@ class Collector:
         for entry in self.buffer.select(*_TO_SAMPLE, Status.COMPLETED):
             self._update_status(entry)
 
-    def take(self, count: int) -> list[tuple[Entry, ScoredGroup]]:
-        """Samples and scores the `count` oldest groups. The caller retires them from the buffer."""
+    def take(
+        self, count: int, on_progress: Callable[[int], None] | None = None
+    ) -> list[tuple[Entry, ScoredGroup]]:
+        """Samples and scores the `count` oldest groups. The caller retires them from the buffer.
+
+        `on_progress` is told from time to time how many of them have been sampled.
+        """
         entries, started = self.buffer.select()[:count], time.perf_counter()
         self._submit()
         for entry in entries:
-            while entry.status not in (Status.COMPLETED, Status.FAILED):
+            while entry.status not in _DONE:
                 hosts.check()
                 self._receive(self._sampler.step())
                 self._submit()
+                if on_progress:
+                    on_progress(sum(entry.status in _DONE for entry in entries))
         sampled = time.perf_counter()
         rewards = hosts.from_leader(lambda: [self._scored(entry)[2:] for entry in entries])
         scored = [

@@ -1,6 +1,6 @@
 """Accuracy on the held-out problems."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,9 @@ class Evaluation(NamedTuple):
     shuffle_seed: int | None
     has_reward: bool
 
-    def run(self, step: int) -> tuple[dict[str, float], list[ScoredGroup]]:
+    def run(
+        self, step: int, on_progress: Callable[[int], None] | None = None
+    ) -> tuple[dict[str, float], list[ScoredGroup]]:
         """Returns the metrics and scored groups. The engine must hold the weights of `step`."""
         buffer = self.collector.buffer
         order = np.arange(len(self.problems))
@@ -33,7 +35,7 @@ class Evaluation(NamedTuple):
         for place, i in enumerate(order.tolist()):
             buffer.add(Draw(self.problems[i], i, 0, place, range(self.samples), is_padding=False))
         scored = []
-        for entry, group in self.collector.take(len(order)):
+        for entry, group in self.collector.take(len(order), on_progress):
             buffer.retire(entry, Status.FILTERED)
             scored.append(group)
         self.collector.end()

@@ -5,7 +5,8 @@ import itertools
 import logging
 import math
 import sys
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 
 from tqdm import tqdm
 
@@ -14,6 +15,7 @@ from jgrpo.models.hf.tokenizer import Tokenizer
 from jgrpo.rollout.scored import ScoredGroup, by_source
 from jgrpo.system import hosts, log
 
+_SECONDS_BETWEEN_LINES = 60
 _FROM_LOGITS = {
     "loss": "loss {:.3f}",
     "token_accuracy": "token accuracy {:.1%}",
@@ -90,6 +92,23 @@ class ProgressBar:
 
     def close(self) -> None:
         self._bar.close()
+
+
+@contextlib.contextmanager
+def counting_problems(total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function that shows how many problems are answered, as a bar or as log lines."""
+    is_terminal, logged_at = sys.stderr.isatty() and hosts.is_leader(), time.monotonic()
+
+    def show(done: int) -> None:
+        nonlocal logged_at
+        bar.update(done - bar.n)
+        if not is_terminal and time.monotonic() - logged_at >= _SECONDS_BETWEEN_LINES:
+            logged_at = time.monotonic()
+            log.info("answered %d of %d problems", done, total)
+
+    bar = tqdm(total=total, unit="problem", smoothing=0, leave=False, disable=not is_terminal)
+    with bar:
+        yield show
 
 
 def _excerpt(text: str, limit: int = 160) -> str:

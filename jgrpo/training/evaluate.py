@@ -2,14 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-from tabulate import tabulate
 
 from jgrpo.config.idle import warn_of_idle_settings
 from jgrpo.config.inference import EVALUATION_KEYS
@@ -17,12 +16,10 @@ from jgrpo.config.keys import replace_keys
 from jgrpo.config.recorded import settings_of
 from jgrpo.config.schema import Config
 from jgrpo.config.validation import server_root
-from jgrpo.reporting import accuracy
-from jgrpo.rollout.evaluation import summarise
-from jgrpo.rollout.scored import ScoredGroup, by_source
+from jgrpo.rollout.scored import by_source
 from jgrpo.system import InputError, hosts, interrupts, log, runtime
 from jgrpo.system.durable import write_record
-from jgrpo.training import console
+from jgrpo.training import console, results
 from jgrpo.training.builder import warn_of_idle_keys
 from jgrpo.training.identity import check_hosts_agree
 from jgrpo.training.kinds import grpo
@@ -33,7 +30,7 @@ from jgrpo.training.setup.sizes import fitted
 from jgrpo.training.weights.origins import origin_of
 from jgrpo.workdir.folder import lock, recorded_settings
 from jgrpo.workdir.kept import Step
-from jgrpo.workdir.records import append_lines, request_info
+from jgrpo.workdir.records import append_lines
 
 _RESULTS, _RESPONSES = "results.json", "responses.jsonl"
 
@@ -73,21 +70,23 @@ def evaluate(
         evaluation = builder.evaluation()
         assert evaluation
         builder.engine.set_weights(origin.load(setup).weights, origin.step)
-        with interrupts.watching():
-            _, groups = evaluation.run(origin.step)
-        results = {
+        with interrupts.watching(), console.counting_problems(len(setup.held_out)) as on_progress:
+            _, groups = evaluation.run(origin.step, on_progress)
+        figures = functools.partial(results.figures, stop=config.rollout.stop)
+        record = {
             "model": config.model.name,
             "workdir": workdir and str(workdir.resolve()),
             "step": workdir and origin.step,
-            **_figures(groups),
+            **figures(groups),
             "dropped": sum(p.store.report.read - len(p.store) for p in setup.held_out.parts),
-            "sources": {name: _figures(subset) for name, subset in by_source(groups).items()},
+            "sources": {name: figures(subset) for name, subset in by_source(groups).items()},
             "config": settings_of(origin.config),
         }
         console.show_samples(groups[: config.console.samples])
-        hosts.from_leader(lambda: _show(results))
-        hosts.from_leader(lambda: append_lines(folder / _RESPONSES, _responses(groups)))
-        hosts.from_leader(lambda: write_record(folder / _RESULTS, results))
+        hosts.from_leader(lambda: results.show(record))
+        lines = results.responses(groups, config.rollout.stop)
+        hosts.from_leader(lambda: append_lines(folder / _RESPONSES, lines))
+        hosts.from_leader(lambda: write_record(folder / _RESULTS, record))
     log.info("the results and the responses are in %s", folder)
 
 
@@ -121,57 +120,3 @@ def _free_folder(chosen: Path | None, default: Path) -> Path:
         raise InputError(f"{chosen} holds results already; choose another --output")
     numbered = (default.with_name(f"{default.name}-{n}") for n in itertools.count(2))
     return chosen or next(filter(is_free, itertools.chain([default], numbered)))
-
-
-def _figures(groups: Sequence[ScoredGroup]) -> dict[str, Any]:
-    samples = len(groups[0].responses)
-    solved = [sum(map(group.is_solved, group.rewards)) for group in groups]
-    return {
-        "problems": len(groups),
-        "samples": samples,
-        **{name: None if math.isnan(x) else x for name, x in summarise(groups).items()},
-        "interval": accuracy.interval(solved, samples),
-        "pass_at": {k: accuracy.pass_at(k, solved, samples) for k in accuracy.reported_ks(samples)},
-    }
-
-
-def _show(results: dict[str, Any]) -> None:
-    ks = list(results["pass_at"])[1:]
-    rows = [["source", "problems", "accuracy", "95% interval", *(f"pass@{k}" for k in ks)]]
-    rows[0] += "tokens", "truncated"
-    sources = list(results["sources"].items())
-    for name, figures in sources + [("all", results)] * (len(sources) > 1):
-        rows.append(
-            [
-                repr(name)[1:-1],  # So that a file's control characters cannot act on the terminal.
-                f"{figures['problems']:,}",
-                f"{figures['accuracy']:.1%}",
-                "{:.1%} to {:.1%}".format(*figures["interval"]),
-                *(f"{figures['pass_at'][k]:.1%}" for k in ks),
-                f"{figures['mean_length']:.1f}",
-                f"{figures['truncated']:.0%}",
-            ]
-        )
-    table = tabulate(rows, "firstrow", colalign=["left"], stralign="right", disable_numparse=True)
-    log.info("\n%s\n", table)
-    console.warn_of_unscored(results["unscored"])
-
-
-def _responses(groups: Sequence[ScoredGroup]) -> Iterator[dict[str, Any]]:
-    for group in groups:
-        problem = group.problem
-        for i, (response, reward) in enumerate(zip(group.responses, group.rewards, strict=True)):
-            yield {
-                "source": problem.source,
-                "origin": problem.origin,
-                "sample": i,
-                "prompt": problem.prompt,
-                "ground_truth": problem.answer,
-                "response": response.text,
-                "response_tokens": response.tokens,
-                "finish_reason": response.finish_reason,
-                "request_info": request_info(problem, response),
-                "reward": reward,
-                "solved": group.is_solved(reward),
-                **group.extra(i),
-            }

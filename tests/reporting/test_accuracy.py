@@ -27,15 +27,15 @@ def test_pass_at_k_takes_many_samples():
 def test_with_one_sample_the_interval_is_wilsons(right, count):
     expected = scipy.stats.binomtest(right, count).proportion_ci(method="wilson")
     solved = [1] * right + [0] * (count - right)
-    assert accuracy.interval(solved, 1) == pytest.approx(tuple(expected), abs=1e-12)
+    assert accuracy.interval(solved, [1] * len(solved)) == pytest.approx(tuple(expected), abs=1e-12)
     # Eight identical responses carry no more information than one.
     copies = [8 * x for x in solved]
-    assert accuracy.interval(copies, 8) == pytest.approx(tuple(expected), abs=1e-12)
+    assert accuracy.interval(copies, [8] * len(copies)) == pytest.approx(tuple(expected), abs=1e-12)
 
 
 @pytest.mark.parametrize(("a", "b"), [(0.2, 0.2), (0.3, 3), (50, 50)])
 def test_the_interval_covers_the_truth_95_times_in_100(a, b):
     rng = np.random.default_rng(0)
     trials = rng.binomial(8, rng.beta(a, b, (1000, 60))).tolist()
-    intervals = [accuracy.interval(solved, 8) for solved in trials]
+    intervals = [accuracy.interval(solved, [8] * len(solved)) for solved in trials]
     assert 0.925 < np.mean([low <= a / (a + b) <= high for low, high in intervals]) < 0.975

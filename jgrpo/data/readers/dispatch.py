@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from jgrpo.data.accounting import Report
+from jgrpo.data.instructions.prompts import open_generated
 from jgrpo.data.problem import Row
 from jgrpo.data.readers.files import open_files
 from jgrpo.data.readers.reader import Reader, Role
@@ -30,6 +31,8 @@ def open_source(source: Source, role: Role, known: Collection[str], held_out: Se
     location, options = source.location, source.options
     if source.kind == "gym":
         return _open_task(location, options, role, held_out)
+    if source.kind == "generated":
+        return open_generated(location, options, role)
     if source.kind == "traces":
         return open_traces(location, options)
     if isinstance(location, list | tuple):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jgrpo.config.sections.rewards import RewardConfig
 from jgrpo.data.accounting import Report, Tally
-from jgrpo.data.problem import Check, Row
+from jgrpo.data.problem import Check, Row, as_messages
 from jgrpo.data.rows.formats import Fields
 from jgrpo.rewards.verifiers import table
 from jgrpo.rewards.verifiers.answers.extraction import alternatives, parse_cell
@@ -17,6 +17,7 @@ from jgrpo.system import InputError
 
 _VALUES = re.compile(r"-?[\d.]+(?:, *-?[\d.]+)+")
 _LONGEST_LIKELY_ANSWER = 200  # Characters.
+_GUARDED = "ifeval_guarded"
 
 
 class Choice(NamedTuple):
@@ -83,10 +84,8 @@ class Checker:
         else:
             hint = self._named(fields.data_source.rpartition("/")[2])
             name = hint if self._forced or hint in VERIFIERS else self._default
-        if name in ("auto", "ifeval") and (listed := fields.columns.get("instruction_id_list")):
-            return [
-                ("ifeval", {"instruction_id_list": listed, "kwargs": fields.columns.get("kwargs")})
-            ]
+        if name in ("auto", "ifeval", _GUARDED) and fields.columns.get("instruction_id_list"):
+            return [_instructions(name, fields)]
         return [(name, self._truth(name, fields, is_named=bool(names)))]
 
     def _named(self, name: Any) -> str:
@@ -131,6 +130,15 @@ class Checker:
         for note in _doubts(name, truth):
             self._report.notes.add(note, row.origin)
         return Check(name, truth)
+
+
+def _instructions(name: str, fields: Fields) -> tuple[str, Any]:
+    """Returns the verifier and the ground truth of a row that has IFEval's columns."""
+    truth = {column: fields.columns.get(column) for column in ("instruction_id_list", "kwargs")}
+    if name != _GUARDED:
+        return "ifeval", truth
+    prompt = as_messages(fields.prompt)[-1]["content"]
+    return name, truth | {"prompt": prompt, "topic": fields.columns.get("topic")}
 
 
 def _doubts(name: str, truth: Any) -> Iterator[str]:

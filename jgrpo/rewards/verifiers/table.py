@@ -8,9 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 from jgrpo.rewards.scores import Attempt, Score, failure_of
 from jgrpo.rewards.services import Services
-from jgrpo.rewards.verifiers import code, gym, ifeval, judged, lengths, rubrics
+from jgrpo.rewards.verifiers import code, gym, judged, lengths, rubrics
 from jgrpo.rewards.verifiers.answers import text, values
 from jgrpo.rewards.verifiers.answers.extraction import alternatives
+from jgrpo.rewards.verifiers.ifeval import guarded, labels
 from jgrpo.system import InputError
 
 Ask = Callable[[Services, Sequence[Attempt], Any], Coroutine[Any, Any, list[Score]]]
@@ -78,7 +79,8 @@ VERIFIERS: dict[str, Verifier] = {
     },
     "max_length": Verifier(lengths.read_length, ask=_per_response(lengths.closeness)),
     "up_to_max_length": Verifier(lengths.read_length, ask=_per_response(lengths.brevity)),
-    "ifeval": _whole(ifeval.read_instructions, ifeval.share_obeyed, library="py3langid"),
+    "ifeval": _whole(labels.read_instructions, labels.share_obeyed, library="py3langid"),
+    "ifeval_guarded": _whole(guarded.read_task, guarded.score, library="py3langid"),
     "reasoning_gym": Verifier(gym.read_problem, gym.score_here, library="reasoning_gym"),
     CONTAINED_GYM: Verifier(gym.read_problem, ask=gym.score_inside, needs="sandbox"),
     REMOTE_GYM: Verifier(gym.read_entry, ask=gym.score_remotely),

@@ -1,7 +1,7 @@
 import pytest
 
 from jgrpo.rewards import verify
-from jgrpo.rewards.verifiers.ifeval import INSTRUCTIONS
+from jgrpo.rewards.verifiers.ifeval.kinds import INSTRUCTIONS
 
 ENGLISH = "The weather is lovely today, and we are going for a walk in the hills."
 GERMAN = "Das Wetter ist heute herrlich, und wir gehen in den Bergen spazieren."

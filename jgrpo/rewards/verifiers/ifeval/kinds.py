@@ -8,21 +8,17 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
-from jgrpo.rewards.verifiers.answers.extraction import answer_text, parse_cell
-from jgrpo.system import InputError
-
-Instruction = Callable[[str], object]  # Returns a truthy value if the text obeys.
+Check = Callable[..., object]  # Takes a text and arguments. The result is truthy if the text obeys.
 
 _RELATIONS = {"at least": operator.ge, "less than": operator.lt}
 _ABBREVIATION = re.compile(r"(?i)\b(?:mrs?|ms|dr|prof|st|jr|sr|vs|inc|ltd|(?:[a-z]\.)+[a-z])\.")
 _LIST_NUMBER = re.compile(r"(?m)^[ \t]*\d+\.")
 _SENTENCE_END = re.compile(r"[.!?][\"'\u201d\u2019)\]*]*\s|[\u3002\u0964\u061f]")
-_ACCEPTED: dict[Any, Any] = {int: int | float, list[str]: list}  # Tables may store ints as floats.
-INSTRUCTIONS: dict[str, Callable[..., object]] = {}
+INSTRUCTIONS: dict[str, Check] = {}
 
 
-def _in(family: str) -> Callable[[Callable[..., object]], None]:
-    return lambda function: INSTRUCTIONS.update({f"{family}:{function.__name__}": function})
+def _in(family: str) -> Callable[[Check], Check]:
+    return lambda check: INSTRUCTIONS.setdefault(f"{family}:{check.__name__}", check)
 
 
 @functools.cache
@@ -42,6 +38,34 @@ def _parts(text: str, separator: str) -> list[str] | None:
     return [part for part in parts if part] if all(parts[1:-1]) else None
 
 
+def count_keyword(text: str, keyword: str) -> int:
+    return text.lower().count(keyword.strip().lower())
+
+
+def count_sentences(text: str) -> int:
+    plain = _LIST_NUMBER.sub("", _ABBREVIATION.sub("x", text))
+    return sum(any(map(str.isalnum, part)) for part in _SENTENCE_END.split(plain))
+
+
+def count_words(text: str) -> int:
+    # Combining marks are dropped, because `\w+` would split a word at them.
+    letters = "".join(c for c in text if unicodedata.category(c)[0] != "M")
+    return len(re.findall(r"\w+", letters))
+
+
+def count_placeholders(text: str) -> int:
+    return len(re.findall(r"\[[^\[\]\n]*\]", text))
+
+
+def count_bullets(text: str) -> int:
+    return len(re.findall(r"(?m)^[ \t]*(?:\*[^*]|-)", text))
+
+
+def count_highlights(text: str) -> int:
+    found = re.findall(r"\*\*([^\n*]*)\*\*|\*([^\n*]*)\*", text)
+    return sum(bool("".join(match).strip()) for match in found)
+
+
 @_in("keywords")
 def existence(text: str, keywords: list[str]) -> object:
     return all(word.lower() in text.lower() for word in keywords)
@@ -49,7 +73,7 @@ def existence(text: str, keywords: list[str]) -> object:
 
 @_in("keywords")
 def frequency(text: str, keyword: str, frequency: int, relation: str) -> object:
-    return _RELATIONS[relation](text.lower().count(keyword.strip().lower()), frequency)
+    return _RELATIONS[relation](count_keyword(text, keyword), frequency)
 
 
 @_in("keywords")
@@ -71,9 +95,7 @@ def response_language(text: str, language: str) -> object:
 
 @_in("length_constraints")
 def number_sentences(text: str, num_sentences: int, relation: str) -> object:
-    plain = _LIST_NUMBER.sub("", _ABBREVIATION.sub("x", text))
-    count = sum(any(map(str.isalnum, part)) for part in _SENTENCE_END.split(plain))
-    return _RELATIONS[relation](count, num_sentences)
+    return _RELATIONS[relation](count_sentences(text), num_sentences)
 
 
 @_in("length_constraints")
@@ -83,9 +105,7 @@ def number_paragraphs(text: str, num_paragraphs: int) -> object:
 
 @_in("length_constraints")
 def number_words(text: str, num_words: int, relation: str) -> object:
-    # Combining marks are dropped, because `\w+` would split a word at them.
-    letters = "".join(c for c in text if unicodedata.category(c)[0] != "M")
-    return _RELATIONS[relation](len(re.findall(r"\w+", letters)), num_words)
+    return _RELATIONS[relation](count_words(text), num_words)
 
 
 @_in("length_constraints")
@@ -103,7 +123,7 @@ def nth_paragraph_first_word(
 
 @_in("detectable_content")
 def number_placeholders(text: str, num_placeholders: int) -> object:
-    return len(re.findall(r"\[[^\[\]\n]*\]", text)) >= num_placeholders
+    return count_placeholders(text) >= num_placeholders
 
 
 @_in("detectable_content")
@@ -114,7 +134,7 @@ def postscript(text: str, postscript_marker: str) -> object:
 
 @_in("detectable_format")
 def number_bullet_lists(text: str, num_bullets: int) -> object:
-    return len(re.findall(r"(?m)^[ \t]*(?:\*[^*]|-)", text)) == num_bullets
+    return count_bullets(text) == num_bullets
 
 
 @_in("detectable_format")
@@ -124,8 +144,7 @@ def constrained_response(text: str) -> object:
 
 @_in("detectable_format")
 def number_highlighted_sections(text: str, num_highlights: int) -> object:
-    found = re.findall(r"\*\*([^\n*]*)\*\*|\*([^\n*]*)\*", text)
-    return sum(bool("".join(match).strip()) for match in found) >= num_highlights
+    return count_highlights(text) >= num_highlights
 
 
 @_in("detectable_format")
@@ -187,38 +206,3 @@ def english_lowercase(text: str) -> object:
 @_in("punctuation")
 def no_comma(text: str) -> object:
     return "," not in text
-
-
-def _instruction(name: str, arguments: dict[str, Any] | None) -> Instruction:
-    if name not in INSTRUCTIONS:
-        raise InputError(f"knows no instruction {name!r}; it has IFEval's {len(INSTRUCTIONS)}")
-    try:
-        # A table gives all instructions the same fields, with None in those that do not apply.
-        given = {key: value for key, value in (arguments or {}).items() if value is not None}
-        for key, value in given.items():
-            kind = INSTRUCTIONS[name].__annotations__.get(key, object)
-            if not isinstance(value, _ACCEPTED.get(kind) or kind) or value in ("", []):
-                raise ValueError(f"{key} is {value!r}")
-        (instruction := functools.partial(INSTRUCTIONS[name], **given))("1")
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise InputError(f"cannot use {name} with {arguments!r:.200}: {error}") from error
-    return instruction
-
-
-def read_instructions(ground_truth: Any) -> list[Instruction]:
-    """Parses `{"instruction_id_list": [...], "kwargs": [...]}`, or open-instruct's variant."""
-    label = parse_cell(ground_truth)
-    label = parse_cell(label[0]) if isinstance(label, list) and len(label) == 1 else label
-    if isinstance(label, dict):
-        names = parse_cell(label.get("instruction_id_list", label.get("instruction_id")))
-        arguments = parse_cell(label.get("kwargs"))
-        are_lists = isinstance(names, list) and isinstance(arguments, list)
-        if are_lists and 0 < len(names) == len(arguments):
-            return list(map(_instruction, map(str, names), arguments))
-    raise InputError(f"needs an instruction_id_list and as many kwargs, not {ground_truth!r:.200}")
-
-
-def share_obeyed(response: str, instructions: list[Instruction]) -> float:
-    """Returns the share of instructions obeyed. An empty response obeys none, even `no_comma`."""
-    text = answer_text(response)
-    return sum(bool(text and instruction(text)) for instruction in instructions) / len(instructions)

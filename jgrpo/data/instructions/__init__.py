@@ -1,0 +1,1 @@
+"""Generated requests with verifiable constraints: the source `generated:instructions`."""

@@ -1,0 +1,108 @@
+"""The `ifeval_guarded` reward: credit for obeying, times factors that cheap tricks do not earn.
+
+An empty, copied, looping or off-topic reply obeys many instructions, and so does one that applies
+every format to every prompt. Each guard is 1 for an ordinary reply in English.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jgrpo.rewards.verifiers.answers.extraction import answer_text, parse_cell
+from jgrpo.rewards.verifiers.ifeval.labels import Instruction, read_instructions
+from jgrpo.rewards.verifiers.ifeval.near_misses import nearness
+from jgrpo.system import InputError
+
+_NEAR_MISS = 0.5  # The most credit for an instruction that is not obeyed.
+_ENOUGH_WORDS = 20  # Different ones, which are neither copied nor repeated.
+_RUN = 4  # This many words in a row count as copied or repeated, if they occurred before.
+_OFF_TOPIC, _UNASKED = 0.25, 0.75  # Factors.
+_STEM = 5  # Words match if this many first letters do.
+_NEEDS_A_COMMA = 35  # Words.
+_FUNCTION_WORDS = frozenset(
+    "a about all an and are as at be but by can do for from has have he her his how i if in is "  # noqa: SIM905
+    "it its me more my not of on or our s she so some that the their them there they this to us "
+    "was we were what when which who why will with you your".split()
+)
+# What a model could do to every reply, in case it was asked for.
+_HABITS = (
+    Instruction("punctuation:no_comma", {}),
+    Instruction("change_case:english_lowercase", {}),
+    Instruction("change_case:english_capital", {}),
+    Instruction("startend:quotation", {}),
+    Instruction("detectable_format:title", {}),
+    Instruction("detectable_format:number_highlighted_sections", {"num_highlights": 2}),
+    Instruction("detectable_content:number_placeholders", {"num_placeholders": 2}),
+    Instruction("detectable_content:postscript", {"postscript_marker": "P.S"}),
+)
+
+
+class Task(NamedTuple):
+    instructions: list[Instruction]
+    prompt: str
+    topic: str  # Words of which a relevant reply uses at least one.
+
+
+def read_task(ground_truth: Any) -> Task:
+    instructions, label = read_instructions(ground_truth), parse_cell(ground_truth)
+    prompt, topic = (label.get(x) if isinstance(label, dict) else None for x in ("prompt", "topic"))
+    if not (isinstance(prompt, str) and isinstance(topic, str) and _stems(_words(topic))):
+        raise InputError(
+            "needs a row with prompt, instruction_id_list, kwargs and topic, which has words that "
+            "a relevant reply would use"
+        )
+    return Task(instructions, prompt, topic)
+
+
+def score(response: str, task: Task) -> float:
+    text = answer_text(response)
+    credit = [float(x.is_obeyed(text)) or _NEAR_MISS * nearness(x, text) for x in task.instructions]
+    return sum(credit) / len(credit) * math.prod(guards(text, task).values())
+
+
+def guards(text: str, task: Task) -> dict[str, float]:
+    """Returns each guard's factor, from 0 to 1. Text that the prompt dictates is not judged."""
+    own = text.lower()
+    for _, arguments in task.instructions:
+        dictated = arguments.get("prompt_to_repeat") or arguments.get("end_phrase")
+        own = own.replace(dictated.strip().lower(), " ", 1) if dictated else own
+    words = _words(own)
+    fresh, total = _fresh(words, _words(task.prompt)), len(words) or 1
+    return {
+        "length": _ramp(len(set(fresh)), 5, _ENOUGH_WORDS),
+        "repetition": _ramp(len(fresh) / total, 0.4, 0.8),
+        "prose": _ramp(sum(word in _FUNCTION_WORDS for word in words) / total, 0.05, 0.2),
+        "relevance": 1.0 if _stems(words) & _stems(_words(task.topic)) else _OFF_TOPIC,
+        "unasked": _UNASKED ** len(unasked_habits(text, task.instructions)),
+    }
+
+
+def unasked_habits(text: str, instructions: Sequence[Instruction]) -> list[str]:
+    """Returns the kinds of instruction that the text obeys although none of them was given."""
+    excused = {instruction.kind for instruction in instructions}
+    excused |= {"punctuation:no_comma"} if len(_words(text)) < _NEEDS_A_COMMA else set()
+    return [x.kind for x in _HABITS if x.kind not in excused and x.is_obeyed(text)]
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", text.lower())
+
+
+def _stems(words: Sequence[str]) -> set[str]:
+    return {word.removesuffix("s")[:_STEM] for word in words if word not in _FUNCTION_WORDS}
+
+
+def _fresh(words: Sequence[str], prompt: Sequence[str]) -> list[str]:
+    """Returns the words that are in no run that the prompt, or the reply before them, has too."""
+    seen = {tuple(prompt[i : i + _RUN]) for i in range(len(prompt) - _RUN + 1)}
+    stale = set[int]()
+    for i in range(len(words) - _RUN + 1):
+        if (run := tuple(words[i : i + _RUN])) in seen:
+            stale.update(range(i, i + _RUN))
+        seen.add(run)
+    return [word for i, word in enumerate(words) if i not in stale]
+
+
+def _ramp(value: float, zero_at: float, one_at: float) -> float:
+    return min(max((value - zero_at) / (one_at - zero_at), 0.0), 1.0)
