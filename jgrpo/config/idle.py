@@ -12,7 +12,8 @@ from jgrpo.system import log
 
 _Disabled = tuple[str, list[str]]  # A reason, and the keys that have no effect because of it.
 
-_OVERLONG = ["reward.overlong_buffer", "reward.overlong_penalty"]
+_PROGRESS = ["reward.progress_weight", "reward.progress_discount"]
+_TRAINING_REWARD = ["reward.overlong_buffer", "reward.overlong_penalty", *_PROGRESS]
 
 
 def _keys_in(section: str, but: Sequence[str] = ()) -> list[str]:
@@ -59,6 +60,10 @@ def _by_method(config: Config) -> Iterator[_Disabled]:
         yield "only the teacher gives advantages", ["loss.advantages", "loss.advantage_eps"]
     if not config.reward.overlong_buffer:
         yield "reward.overlong_buffer is 0", ["reward.overlong_penalty"]
+    if not config.reward.progress_weight:
+        yield "reward.progress_weight is 0", _PROGRESS
+    if config.rollout.group_size == 1:
+        yield "a group of one has nothing to compare with", _PROGRESS
 
 
 def _by_others(config: Config, is_jeton: bool) -> Iterator[_Disabled]:
@@ -123,7 +128,7 @@ def _keys_of_grpo() -> list[str]:
     paths = [path for section in sections for path in _keys_in(section)]
     sampled = ["max_new_tokens", "stop", "keep_special_tokens", "slots", "cache_gib"]
     paths += _keys_in("rollout", but=sampled)
-    return [*paths, "trainer.minibatches", "trainer.epochs", *_OVERLONG]
+    return [*paths, "trainer.minibatches", "trainer.epochs", *_TRAINING_REWARD]
 
 
 def only_for_grpo(config: Config) -> list[str]:
@@ -186,7 +191,7 @@ def _by_atropos(config: Config) -> Iterator[_Disabled]:
         "the sampler's logprobs are the old policy",
         ["loss.importance_cap", "loss.importance_mode"],
     )
-    yield "the environments score the training responses", _OVERLONG
+    yield "the environments score the training responses", _TRAINING_REWARD
     if not config.data.eval:
         yield (
             "the environments prompt and score, and data.eval is empty",

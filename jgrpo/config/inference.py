@@ -25,7 +25,7 @@ EXPORT_KEYS = _keys(
 POLICY_KEYS = _SAMPLING | {"trainer.remat", "trainer.logit_chunk"}
 EVALUATION_KEYS = _SAMPLING | (
     _keys("seed data. reward. code. judge. eval. rollout.engine vllm. console.")
-    - _keys("data.train eval.every vllm.sync_every reward.overlong_")
+    - _keys("data.train eval.every vllm.sync_every reward.overlong_ reward.progress_")
 )
 EVALUATION_KEYS -= {"lora.rank", "lora.alpha", "lora.targets"}
 

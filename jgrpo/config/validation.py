@@ -165,6 +165,8 @@ def _method_mistakes(config: Config) -> Iterator[str]:
         )
     if reward.overlong_buffer > rollout.max_new_tokens:
         yield f"reward.overlong_buffer exceeds rollout.max_new_tokens ({rollout.max_new_tokens})"
+    if reward.progress_weight and (config.tools.parsed or rollout.max_new_tokens > 1024):
+        yield "reward.progress_weight cannot be used with tools, or with over 1,024 new tokens"
 
 
 def _host_mistakes(config: Config) -> Iterator[str]:

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from jgrpo.config.sections.rewards import RewardConfig
-from jgrpo.rewards.scores import Failure, Logged, Score
+from jgrpo.rewards.scores import Failure, Logged, Progress, RewardError, Score, failure_of
 
 
 class Term(NamedTuple):
@@ -17,6 +20,21 @@ class Term(NamedTuple):
     best: float  # The score that counts as solved.
     scores: Sequence[Score]
     logged: Logged = Logged()
+    progress: Sequence[np.ndarray] = ()  # As in `Progress`, if that was scored.
+
+    def filled(self, future: Future, count: int) -> "Term":
+        """Returns the term with its job's result. If the job failed, so did all `count` scores."""
+        try:
+            result = future.result()
+        except RewardError as error:
+            return self._replace(scores=[error.failure] * count)
+        except TimeoutError:
+            failure = failure_of(TimeoutError("it took over reward.timeout"), self.name)
+            return self._replace(scores=[failure] * count)
+        if isinstance(result, Progress):
+            return self._replace(**result._asdict())
+        scores, logged = result if self.kind == "function" else (result, self.logged)
+        return self._replace(scores=scores, logged=logged)
 
 
 def max_score(config: RewardConfig, terms: Sequence[Term]) -> float:

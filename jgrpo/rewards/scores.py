@@ -4,6 +4,8 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 GIVE_UP_AFTER = 8  # Consecutive failures.
 
 
@@ -25,6 +27,13 @@ class Failure(NamedTuple):
 
 
 Score = float | Failure | None  # None means that a reward function skipped this response.
+
+
+class Progress(NamedTuple):
+    """A group's scores, and those of its responses' beginnings."""
+
+    scores: Sequence[Score]
+    progress: Sequence[np.ndarray]  # For each response, [tokens, goals]: the scores after a token.
 
 
 class Logged(NamedTuple):

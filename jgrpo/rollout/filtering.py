@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from jgrpo.algorithms.estimator import Estimator, Scores, are_equal
+from jgrpo.algorithms.progress import token_advantages
 from jgrpo.batching.packing import Sample
 from jgrpo.config.functions import free_name
 from jgrpo.data.iterator import Draw
@@ -18,6 +19,7 @@ from jgrpo.system import hosts
 # left to learn once its truncated responses are masked.
 FilterReason = Literal["zero", "solved", "other", "truncated"]
 Outcome = Literal["trained", FilterReason, "failed"]
+Advantage = float | Sequence[float]  # One for a response, or one for each of its tokens.
 
 
 class Verdict(NamedTuple):
@@ -37,6 +39,8 @@ class Filter(NamedTuple):
     mask_tools: bool = True
     format_weight: float = 0.0  # What the format adds to a reward.
     needs_reward: bool = True  # False if a teacher gives every response something to learn.
+    progress_weight: float = 0.0
+    progress_discount: float = 0.0
 
     def advantages(
         self, batch: Sequence[ScoredGroup], step: int, start: int = 0
@@ -65,7 +69,7 @@ class Filter(NamedTuple):
         samples = [
             self._sample(response, advantage)
             for response, reward, advantage in zip(
-                scored.responses, scored.rewards, advantages, strict=True
+                scored.responses, scored.rewards, self._by_token(scored, advantages), strict=True
             )
             if response.tokens and not (self.needs_reward and math.isnan(reward))
             if not (self.mask_truncated and response.finish_reason == "length")
@@ -75,7 +79,16 @@ class Filter(NamedTuple):
             outcome = "trained"  # The estimator chose zeros, and the loss may have other terms.
         return Verdict(draw, scored, advantages, outcome, samples if outcome == "trained" else [])
 
-    def _sample(self, response: Response, advantage: float) -> Sample:
+    def _by_token(self, scored: ScoredGroup, advantages: Sequence[float]) -> Sequence[Advantage]:
+        """Adds each token's credit for progress, unless the rewards show nothing to learn."""
+        totals: list[Any] = list(advantages)
+        for term in (term for term in scored.terms if term.progress and any(advantages)):
+            credits = token_advantages(term.progress, discount=self.progress_discount)
+            weight = self.progress_weight * term.weight
+            totals = [x + weight * credit for x, credit in zip(totals, credits, strict=True)]
+        return totals
+
+    def _sample(self, response: Response, advantage: Advantage) -> Sample:
         if not response.replies:
             return Sample(response.tokens, response.logprobs, advantage, experts=response.experts)
         logprobs = np.where(response.mask, response.logprobs, math.nan).tolist()

@@ -65,7 +65,7 @@ def term_metrics(groups: Sequence[ScoredGroup]) -> dict[str, float]:
     values: dict[str, list[float]] = collections.defaultdict(list)
     for group in groups:
         values["format/correct"] += group.formats
-        for kind, name, _, best, scores, logged in group.terms:
+        for kind, name, _, best, scores, logged, _ in group.terms:
             for metric, value in logged.metrics:
                 values[f"logged/{metric}"].append(value)
             known = [score for score in scores if isinstance(score, float | int)]

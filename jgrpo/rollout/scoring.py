@@ -18,7 +18,7 @@ from jgrpo.rewards.composition import Term
 from jgrpo.rewards.evolution import Evolution
 from jgrpo.rewards.functions import check_form, prepare_worker, run_function, strings_of
 from jgrpo.rewards.pool import Pool
-from jgrpo.rewards.scores import Attempt, RewardError, failure_of
+from jgrpo.rewards.scores import Attempt, RewardError
 from jgrpo.rewards.services import Services
 from jgrpo.rewards.verifiers import table
 from jgrpo.rewards.verifiers.answers.extraction import has_r1_format, without_stop
@@ -54,6 +54,7 @@ class Scorer:
 
     Everything that it needs is checked when it is built. Only the training scorer evolves its
     rubrics. `cut_tokens` are the special tokens that decoding removes from a response's text.
+    `decode` is for `reward.progress_weight`.
     """
 
     def __init__(
@@ -68,7 +69,9 @@ class Scorer:
         schedule: Schedule = Schedule(),
         cut_tokens: Mapping[int, str] | None = None,
         asks_services: bool = True,
+        decode: Callable[[Sequence[int]], str] | None = None,
     ) -> None:
+        self._decode = decode if is_training and config.reward.progress_weight else None
         self._is_training, self._schedule = is_training, schedule
         self._cut_tokens = dict(cut_tokens or {})  # Only those not yet warned about.
         self._config, self._functions = config.reward, config.reward.functions
@@ -93,6 +96,8 @@ class Scorer:
     def _start(self, asks_services: bool) -> None:
         if self._evolution and "rubric" not in self._names:
             raise InputError("rubrics.evolve is set, but no row has the rubric verifier")
+        if self._decode and not any(table.VERIFIERS[name].progress for name in self._names):
+            raise InputError("reward.progress_weight is set, but no row has ifeval_guarded")
         if asks_services:
             self._background.start(table.check_needs(self._services, self._names)).result()
         if self._functions or any(table.VERIFIERS[name].score for name in self._names):
@@ -143,7 +148,7 @@ class Scorer:
             Attempt(without_stop(r.answer, self._stop), len(r.tokens), problem.question)
             for r in responses
         ]
-        parts = [self._verify(*check, attempts) for check in problem.checks]
+        parts = [self._verify(*check, attempts, responses) for check in problem.checks]
         parts += (self._call(function, problem, responses) for function in self._functions)
         labels = [truth for name, truth in problem.checks if name == "rubric" and self._evolution]
         proposals = [self._propose(label, attempts) for label in labels]
@@ -151,7 +156,7 @@ class Scorer:
         def finish() -> ScoredGroup:
             for future in proposals:
                 future.result()()
-            terms = [_with_scores(term, future, len(responses)) for term, future in parts]
+            terms = [term.filled(future, len(responses)) for term, future in parts]
             return self._compose(problem, responses, terms)
 
         futures = [future for _, future in parts] + proposals
@@ -159,7 +164,9 @@ class Scorer:
             future.add_done_callback(self._report)
         return Pending(futures, finish, lambda: self._background.start(self._services.gym.send()))
 
-    def _verify(self, name: str, truth: Any, attempts: list[Attempt]) -> tuple[Term, Future]:
+    def _verify(
+        self, name: str, truth: Any, attempts: list[Attempt], responses: Sequence[Response]
+    ) -> tuple[Term, Future]:
         verifier = table.VERIFIERS[name]
         future: Future
         if verifier.ask:
@@ -170,7 +177,13 @@ class Scorer:
             future = self._background.start(verifier.ask(self._services, attempts, expected))
         else:
             best, texts = verifier.best(None), [attempt.text for attempt in attempts]
-            future = self._in_pool(table.score_group, name, texts, truth)
+            if (decode := self._decode) and verifier.progress:
+                starts = [
+                    [decode(r.tokens[:n]) for n in range(1, len(r.tokens))] for r in responses
+                ]
+                future = self._in_pool(table.score_progress, name, texts, truth, starts)
+            else:
+                future = self._in_pool(table.score_group, name, texts, truth)
         return Term("verifier", name, self._config.weight_of_verifiers, best, ()), future
 
     def _call(
@@ -231,15 +244,3 @@ class Scorer:
     def close(self) -> None:
         self._is_closed = True
         self._resources.close()
-
-
-def _with_scores(term: Term, future: Future, count: int) -> Term:
-    try:
-        result = future.result()
-    except RewardError as error:
-        return term._replace(scores=[error.failure] * count)
-    except TimeoutError:
-        failure = failure_of(TimeoutError("it took over reward.timeout"), term.name)
-        return term._replace(scores=[failure] * count)
-    scores, logged = result if term.kind == "function" else (result, term.logged)
-    return term._replace(scores=scores, logged=logged)

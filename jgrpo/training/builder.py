@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
@@ -97,6 +98,7 @@ def rehearsed_scorer(
     **options: bool,
 ) -> Scorer:
     """Builds a `Scorer` with `options`, and checks its reward functions before the weights load."""
+    tokenizer = setup.tokenizer
     scorer = Scorer(
         config.scoring,
         list(problems.columns),
@@ -104,7 +106,8 @@ def rehearsed_scorer(
         stop=config.rollout.stop,
         max_new_tokens=config.rollout.max_new_tokens,
         schedule=setup.schedule,
-        cut_tokens=setup.tokenizer.cut_tokens,
+        cut_tokens=tokenizer.cut_tokens,
+        decode=functools.partial(tokenizer.decode, special_tokens=tokenizer.keeps_special_tokens),
         **options,
     )
     resources.callback(scorer.close)

@@ -11,8 +11,8 @@ class DataConfig:
     train: object = key(
         "",
         "A file, pattern or folder of JSONL, JSON, CSV, TSV or Parquet; hf:OWNER/NAME; "
-        "gym:TASK; or traces:WORKDIR. Options follow a colon, and ' + ' mixes sources: "
-        "'a.csv:fraction=0.5 + hf:openai/gsm8k:subset=main,count=1000'.",
+        "gym:TASK; generated:instructions; or traces:WORKDIR. Options follow a colon, and ' + ' "
+        "mixes sources: 'a.csv:fraction=0.5 + hf:openai/gsm8k:subset=main,count=1000'.",
     )
     eval: object = key("", "Held-out problems, given like data.train. Empty turns evaluation off.")
     prompt_column: str = key("", "If unset, the column prompt, question, problem or messages.")

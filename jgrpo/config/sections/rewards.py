@@ -41,6 +41,15 @@ class RewardConfig:
         at_least=0,
     )
     overlong_penalty: float = key(1.0, "That penalty at rollout.max_new_tokens.", above=0)
+    progress_weight: float = key(
+        0.0,
+        "Also score a response after each token, and add the changes to the advantages of the "
+        "tokens that caused them, with this weight. Needs ifeval_guarded. 0 turns it off.",
+        at_least=0,
+    )
+    progress_discount: float = key(
+        0.8, "Each earlier token gets this share of the next one's credit.", at_least=0, at_most=1
+    )
     length_scale: int = key(
         32768, "Tokens off target at which a length verifier's score has fallen to 0.", at_least=1
     )

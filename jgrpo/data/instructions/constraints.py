@@ -1,6 +1,6 @@
 """The kinds of constraint that prompts are generated with: their arguments, and which conflict.
 
-They are 17 of IFEval's 25 kinds. The other 8 are left out, to test whether training carries over.
+They are 13 of IFEval's 25 kinds. The other 12 are left out, to test whether training carries over.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,15 +44,6 @@ def _count(argument: str, counts: Sequence[int], *examples: str) -> Maker:
     return make
 
 
-def _length(argument: str, *, at_least: Sequence[int], less_than: Sequence[int]) -> Maker:
-    def make(rng: Random, _: Material) -> Constraint:
-        relation, counts = rng.choice([("at least", at_least), ("less than", less_than)])
-        n = rng.choice(counts)
-        return Constraint({argument: n, "relation": relation}, {"n": _number(rng, n)})
-
-    return make
-
-
 def _take(rng: Random, *pools: list[str]) -> str:
     return rng.choice([pool for pool in pools if pool]).pop()
 
@@ -76,16 +67,6 @@ def _forbidden(rng: Random, material: Material) -> Constraint:
     return _words(rng, "forbidden_words", "or", material.related, material.common)
 
 
-def _frequency(rng: Random, material: Material) -> Constraint:
-    if rng.random() < 0.75:
-        relation, n, others = "at least", rng.randint(2, 4), material.unrelated
-    else:
-        relation, n, others = "less than", 2, material.common
-    word = _take(rng, material.related, others)
-    fields = {"word": _quoted(rng, [word], ""), "n": _number(rng, n)}
-    return Constraint({"keyword": word, "frequency": n, "relation": relation}, fields)
-
-
 def _postscript(rng: Random, _: Material) -> Constraint:
     marker = rng.choice(["P.S.", "P.S.", "P.P.S"])
     return Constraint({"postscript_marker": marker}, {"marker": marker})
@@ -96,7 +77,7 @@ def _ending(_: Random, material: Material) -> Constraint:
 
 
 def _repeat(_: Random, material: Material) -> Constraint:
-    return Constraint({"prompt_to_repeat": material.request}, {})
+    return Constraint({"prompt_to_repeat": material.request}, {"request": material.request})
 
 
 class Kind(NamedTuple):
@@ -117,21 +98,13 @@ KINDS = {
     "detectable_content:postscript": Kind(_postscript, ("end", "case")),
     "detectable_format:title": Kind(_plain("title", "My Title", "a fine day", "name"), ("start",)),
     "detectable_content:number_placeholders": Kind(
-        _count("num_placeholders", [2, 2, 3, 4], "name", "date", "city", "your name", "place")
+        _count("num_placeholders", [2, 2, 3], "name", "date", "city", "your name", "place")
     ),
     "detectable_format:number_highlighted_sections": Kind(
-        _count("num_highlights", [2, 2, 3, 4], "this", "key idea", "some words", "example")
+        _count("num_highlights", [2, 2, 3], "this", "key idea", "some words", "example")
     ),
-    "detectable_format:number_bullet_lists": Kind(_count("num_bullets", range(2, 6)), ("size",)),
-    "length_constraints:number_paragraphs": Kind(_count("num_paragraphs", [2, 2, 3]), ("size",)),
-    "length_constraints:number_words": Kind(
-        _length("num_words", at_least=range(40, 60, 5), less_than=range(35, 65, 5)), ("size",)
-    ),
-    "length_constraints:number_sentences": Kind(
-        _length("num_sentences", at_least=range(3, 6), less_than=range(3, 6)), ("size",)
-    ),
+    "detectable_format:number_bullet_lists": Kind(_count("num_bullets", range(2, 5))),
     "keywords:existence": Kind(_existence),
     "keywords:forbidden_words": Kind(_forbidden),
-    "keywords:frequency": Kind(_frequency),
-    REPEAT: Kind(_repeat, ("start", "case", "commas", "size")),
+    REPEAT: Kind(_repeat, ("start", "case", "commas")),
 }

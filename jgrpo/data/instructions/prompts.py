@@ -19,6 +19,9 @@ _NAME = "generated:instructions"
 _SIZES = {"train": 10_000, "eval": 256}
 _MAX_SIZE = 10**6
 _REPLY = "answer", "response", "reply", "text", "output"
+# A small model hardly ever changes its case when told to, but it does imitate the prompt's. So some
+# training prompts are written in the case that they ask for.
+_CASES = {"change_case:english_lowercase": str.lower, "change_case:english_capital": str.upper}
 _INNERMOST = re.compile(r"\{([^{}]*)\}")
 
 
@@ -62,15 +65,17 @@ def _row(rng: Random, role: Role) -> dict[str, Any]:
     names, arguments, sentences = _kinds(rng), [], []
     for name in names:
         constraint, wordings = KINDS[name].make(rng, material), _table("wordings")[name]
-        wordings = wordings.get(constraint.arguments.get("relation"), wordings)
         fields = constraint.fields | {"reply": rng.choice(_REPLY)}
         sentences.append(_fill(rng, rng.choice(wordings[role]), fields))
         arguments.append(constraint.arguments)
     place = 0 if REPEAT in names or rng.random() < 0.8 else rng.randint(1, len(names))
     sentences.insert(place, request)
     is_listed = REPEAT in names or any("\n" in sentence for sentence in sentences)
+    prompt = rng.choice(["\n", "\n\n", *" " * 6 * (not is_listed)]).join(sentences)
+    for name in names if role == "train" and rng.random() < 0.4 else ():
+        prompt = _CASES.get(name, str)(prompt)
     return {
-        "prompt": rng.choice(["\n", "\n\n", *" " * 6 * (not is_listed)]).join(sentences),
+        "prompt": prompt,
         "instruction_id_list": names,
         "kwargs": arguments,
         "topic": f"{topic} {related}",

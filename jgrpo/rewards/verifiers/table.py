@@ -6,7 +6,9 @@ import importlib
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from jgrpo.rewards.scores import Attempt, Score, failure_of
+import numpy as np
+
+from jgrpo.rewards.scores import Attempt, Progress, Score, failure_of
 from jgrpo.rewards.services import Services
 from jgrpo.rewards.verifiers import code, gym, judged, lengths, rubrics
 from jgrpo.rewards.verifiers.answers import text, values
@@ -27,6 +29,8 @@ class Verifier(NamedTuple):
     library: str = ""  # A slow import, which a worker does when it starts.
     best: Callable[[Any], float] = lambda _: 1.0
     takes_whole: bool = False  # Takes the row's whole answer, not the result extracted from it.
+    # Scores the beginning of a response, from 0 to 1 for each of the row's goals.
+    progress: Callable[[str, Any], list[float]] | None = None
 
 
 def _per_response(score: Callable[[Services, Attempt, Any], Awaitable[float]]) -> Ask:
@@ -80,7 +84,9 @@ VERIFIERS: dict[str, Verifier] = {
     "max_length": Verifier(lengths.read_length, ask=_per_response(lengths.closeness)),
     "up_to_max_length": Verifier(lengths.read_length, ask=_per_response(lengths.brevity)),
     "ifeval": _whole(labels.read_instructions, labels.share_obeyed, library="py3langid"),
-    "ifeval_guarded": _whole(guarded.read_task, guarded.score, library="py3langid"),
+    "ifeval_guarded": _whole(
+        guarded.read_task, guarded.score, library="py3langid", progress=guarded.progress
+    ),
     "reasoning_gym": Verifier(gym.read_problem, gym.score_here, library="reasoning_gym"),
     CONTAINED_GYM: Verifier(gym.read_problem, ask=gym.score_inside, needs="sandbox"),
     REMOTE_GYM: Verifier(gym.read_entry, ask=gym.score_remotely),
@@ -141,6 +147,17 @@ def score_group(name: str, texts: Sequence[str], ground_truth: Any) -> list[Scor
             return failure_of(error, f"the {name} verifier")
 
     return list(map(one, texts))
+
+
+def score_progress(
+    name: str, texts: Sequence[str], ground_truth: Any, starts: Sequence[Sequence[str]]
+) -> Progress:
+    """Like `score_group`. `starts` has each response's text after each token but its last."""
+    progress, expected = VERIFIERS[name].progress, read(name, ground_truth)
+    assert progress
+    growing = ([*start, text] for start, text in zip(starts, texts, strict=True))
+    curves = [np.array([progress(text, expected) for text in response]) for response in growing]
+    return Progress(score_group(name, texts, ground_truth), curves)
 
 
 async def check_needs(services: Services, names: Collection[str]) -> None:

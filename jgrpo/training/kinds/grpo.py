@@ -147,6 +147,8 @@ class GrpoBuilder(Builder[GrpoSetup]):
             config.tools.mask_output,
             config.reward.format_bonus,
             needs_reward=not config.teacher.name,
+            progress_weight=config.reward.progress_weight,
+            progress_discount=config.reward.progress_discount,
         )
 
     def programs(self, pretrained: Pretrained) -> Iterator[Call]:

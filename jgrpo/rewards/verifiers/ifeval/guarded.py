@@ -6,25 +6,33 @@ every format to every prompt. Each guard is 1 for an ordinary reply in English.
 
 import math
 import re
+import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jgrpo.rewards.verifiers.answers.extraction import answer_text, parse_cell
 from jgrpo.rewards.verifiers.ifeval.labels import Instruction, read_instructions
-from jgrpo.rewards.verifiers.ifeval.near_misses import nearness
+from jgrpo.rewards.verifiers.ifeval.near_misses import nearness, shared_start
 from jgrpo.system import InputError
 
 _NEAR_MISS = 0.5  # The most credit for an instruction that is not obeyed.
 _ENOUGH_WORDS = 20  # Different ones, which are neither copied nor repeated.
 _RUN = 4  # This many words in a row count as copied or repeated, if they occurred before.
-_OFF_TOPIC, _UNASKED = 0.25, 0.75  # Factors.
+_OFF_TOPIC, _UNASKED = 0.5, 0.6  # Factors.
 _STEM = 5  # Words match if this many first letters do.
-_NEEDS_A_COMMA = 35  # Words.
+_NEEDS_A_COMMA = 30  # Words.
 _FUNCTION_WORDS = frozenset(
     "a about all an and are as at be but by can do for from has have he her his how i if in is "  # noqa: SIM905
     "it its me more my not of on or our s she so some that the their them there they this to us "
     "was we were what when which who why will with you your".split()
 )
+_POSTSCRIPT = re.compile(r"\bp\. ?(?:p\. ?)?s\b")
+# Instructions about the end, and the most progress that they give before the reply is long enough.
+_ENDINGS = {
+    "detectable_content:postscript": 0.0,
+    "startend:end_checker": 0.0,
+    "startend:quotation": 1 / 3,  # For the opening mark.
+}
 # What a model could do to every reply, in case it was asked for.
 _HABITS = (
     Instruction("punctuation:no_comma", {}),
@@ -57,22 +65,48 @@ def read_task(ground_truth: Any) -> Task:
 
 def score(response: str, task: Task) -> float:
     text = answer_text(response)
-    credit = [float(x.is_obeyed(text)) or _NEAR_MISS * nearness(x, text) for x in task.instructions]
-    return sum(credit) / len(credit) * math.prod(guards(text, task).values())
+    credit = statistics.fmean(_credit(instruction, text) for instruction in task.instructions)
+    return credit * math.prod(guards(text, task).values())
+
+
+def progress(beginning: str, task: Task) -> list[float]:
+    """Scores an unfinished response: its credit for each instruction, and then each guard."""
+    factors = guards(text := answer_text(beginning), task)
+
+    def credit(instruction: Instruction) -> float:
+        early = _ENDINGS.get(instruction.kind, 1.0)
+        return min(_credit(instruction, text), early + (1 - early) * factors["length"])
+
+    return [*map(credit, task.instructions), *factors.values()]
+
+
+def _credit(instruction: Instruction, text: str) -> float:
+    return float(instruction.is_obeyed(text)) or _NEAR_MISS * nearness(instruction, text)
+
+
+def _own_text(text: str, task: Task) -> str:
+    """Returns the text in lower case, without what the prompt dictates or a postscript."""
+    own = text.lower()
+    for _, arguments in task.instructions:
+        own = own[shared_start(own, arguments.get("prompt_to_repeat", "")) :]
+        own = own.replace(arguments.get("end_phrase", "").strip().lower(), "", 1)
+    return _POSTSCRIPT.split(own, maxsplit=1)[0]
 
 
 def guards(text: str, task: Task) -> dict[str, float]:
-    """Returns each guard's factor, from 0 to 1. Text that the prompt dictates is not judged."""
-    own = text.lower()
-    for _, arguments in task.instructions:
-        dictated = arguments.get("prompt_to_repeat") or arguments.get("end_phrase")
-        own = own.replace(dictated.strip().lower(), " ", 1) if dictated else own
-    words = _words(own)
-    fresh, total = _fresh(words, _words(task.prompt)), len(words) or 1
+    """Returns each guard's factor, from 0 to 1.
+
+    Three allow a share of the text and a few more, so that they can also judge its first words.
+    """
+    words = _words(own := _own_text(text, task))
+    fresh = _fresh(words, _words(task.prompt))
+    function_words = sum(word in _FUNCTION_WORDS for word in words)
+    symbols = len(re.findall(r"[^\w\s]|_", own))
     return {
-        "length": _ramp(len(set(fresh)), 5, _ENOUGH_WORDS),
-        "repetition": _ramp(len(fresh) / total, 0.4, 0.8),
-        "prose": _ramp(sum(word in _FUNCTION_WORDS for word in words) / total, 0.05, 0.2),
+        "length": _ramp(len(set(fresh)), 0, _ENOUGH_WORDS),
+        "repetition": 1 - _ramp(len(words) - len(fresh) - len(words) / 10, 3, 13),
+        "prose": 1 - _ramp(len(words) / 4 - function_words, 1.5, 4),
+        "symbols": 1 - _ramp(symbols - len(words) / 3, 8, 20),
         "relevance": 1.0 if _stems(words) & _stems(_words(task.topic)) else _OFF_TOPIC,
         "unasked": _UNASKED ** len(unasked_habits(text, task.instructions)),
     }

@@ -32,10 +32,13 @@ def _ending(text: str, end_phrase: str) -> float:
     return max(found, default=0) / len(words)
 
 
+def shared_start(text: str, wanted: str) -> int:
+    """The number of characters that the two begin with alike, apart from case."""
+    return sum(itertools.takewhile(bool, map(str.__eq__, text.lower(), wanted.strip().lower())))
+
+
 def _repeat(text: str, prompt_to_repeat: str) -> float:
-    wanted = prompt_to_repeat.strip().lower()
-    same = itertools.takewhile(bool, map(str.__eq__, text.lower().lstrip('"'), wanted))
-    return sum(same) / len(wanted)
+    return shared_start(text, prompt_to_repeat) / len(prompt_to_repeat)
 
 
 def _share(check: Callable[..., object], text: str, words: list[str]) -> float:
