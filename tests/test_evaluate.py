@@ -1,9 +1,11 @@
 import json
+import re
 
 import pytest
 
 import jgrpo
 from jgrpo import evaluate
+from jgrpo.training import console
 from jgrpo.workdir.folder import lock
 from tests import runs
 
@@ -59,6 +61,30 @@ def test_sources_samples_and_pass_at_k(files, tiny_flags, tmp_path, capsys):
     row = next(line for line in printed.out.splitlines() if line.startswith("all "))
     assert f"{results['accuracy']:.1%}" in row and f"{results['pass_at']['4']:.1%}" in row
     assert "rollout.temperature has no effect, because nothing is trained; see eval." in printed.err
+
+
+def test_rows_with_instructions_get_ifevals_figures(
+    files, tiny_flags, tmp_path, capsys, monkeypatch
+):
+    kinds = ["punctuation:no_comma", "startend:quotation"]  # The model has no comma and no quote.
+    rows = [
+        {"prompt": row["prompt"], "instruction_id_list": kinds[:n], "kwargs": [{}] * n}
+        for row, n in zip(runs.lines(files / "eval.jsonl"), [1, 2] * 3, strict=True)
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    monkeypatch.setattr(console, "_SECONDS_BETWEEN_LINES", 0)
+    source = f"--config.data.eval={tmp_path}/rows.jsonl + {files}/eval.jsonl"
+    results, responses = results_of(tmp_path, *tiny_flags, source)
+
+    summary, said = results["instructions"], [bool(x["response"].strip()) for x in responses[:6]]
+    assert any(said) and [x["instructions"][0]["strict"] for x in responses[:6]] == said
+    assert summary["prompt"]["strict"]["accuracy"] == results["sources"]["rows"]["accuracy"]
+    assert summary["instruction"]["strict"]["accuracy"] == sum(said) / 9
+    assert [x["count"] for x in summary["kinds"].values()] == [6, 3]
+    assert "instructions" not in results["sources"]["eval"] | responses[-1]
+    printed = capsys.readouterr().out
+    assert re.search(rf"by instruction +9 +{sum(said) / 9:.1%}", printed)
+    assert "answered 12 of 12 problems" in printed
 
 
 @pytest.mark.slow

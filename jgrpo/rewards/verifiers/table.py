@@ -83,10 +83,8 @@ VERIFIERS: dict[str, Verifier] = {
     },
     "max_length": Verifier(lengths.read_length, ask=_per_response(lengths.closeness)),
     "up_to_max_length": Verifier(lengths.read_length, ask=_per_response(lengths.brevity)),
-    "ifeval": _whole(labels.read_instructions, labels.share_obeyed, library="py3langid"),
-    "ifeval_guarded": _whole(
-        guarded.read_task, guarded.score, library="py3langid", progress=guarded.progress
-    ),
+    "ifeval": _whole(labels.read_instructions, labels.share_obeyed),
+    "ifeval_guarded": _whole(guarded.read_task, guarded.score, progress=guarded.progress),
     "reasoning_gym": Verifier(gym.read_problem, gym.score_here, library="reasoning_gym"),
     CONTAINED_GYM: Verifier(gym.read_problem, ask=gym.score_inside, needs="sandbox"),
     REMOTE_GYM: Verifier(gym.read_entry, ask=gym.score_remotely),

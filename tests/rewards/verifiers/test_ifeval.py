@@ -20,7 +20,8 @@ CASES = {
     "language:response_language": ({"language": "de"}, GERMAN, ENGLISH, "12"),
     "length_constraints:number_sentences": (
         {"num_sentences": 3} | FEWER,
-        "Dr. Who paid 3.5 pounds, e.g. in coins.\n1. Was it enough?",
+        "Dr. Who paid 3.5 pounds, e.g. in coins... on the 3. day.\nWas it enough?",
+        "Steps:\n1. Mix\n2. Bake",
         'One. "Two!" Three',
     ),
     "length_constraints:number_paragraphs": (

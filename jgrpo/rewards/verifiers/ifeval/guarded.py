@@ -33,11 +33,12 @@ _ENDINGS = {
     "startend:end_checker": 0.0,
     "startend:quotation": 1 / 3,  # For the opening mark.
 }
+# Detecting the language is slow, and unreliable for a few words, so here only the case counts.
+_CASES = {"change_case:english_lowercase": str.islower, "change_case:english_capital": str.isupper}
 # What a model could do to every reply, in case it was asked for.
 _HABITS = (
+    *(Instruction(kind, {}) for kind in _CASES),
     Instruction("punctuation:no_comma", {}),
-    Instruction("change_case:english_lowercase", {}),
-    Instruction("change_case:english_capital", {}),
     Instruction("startend:quotation", {}),
     Instruction("detectable_format:title", {}),
     Instruction("detectable_format:number_highlighted_sections", {"num_highlights": 2}),
@@ -80,8 +81,12 @@ def progress(beginning: str, task: Task) -> list[float]:
     return [*map(credit, task.instructions), *factors.values()]
 
 
+def _obeys(instruction: Instruction, text: str) -> bool:
+    return _CASES.get(instruction.kind, instruction.is_obeyed)(text)
+
+
 def _credit(instruction: Instruction, text: str) -> float:
-    return float(instruction.is_obeyed(text)) or _NEAR_MISS * nearness(instruction, text)
+    return float(_obeys(instruction, text)) or _NEAR_MISS * nearness(instruction, text)
 
 
 def _own_text(text: str, task: Task) -> str:
@@ -116,7 +121,7 @@ def unasked_habits(text: str, instructions: Sequence[Instruction]) -> list[str]:
     """Returns the kinds of instruction that the text obeys although none of them was given."""
     excused = {instruction.kind for instruction in instructions}
     excused |= {"punctuation:no_comma"} if len(_words(text)) < _NEEDS_A_COMMA else set()
-    return [x.kind for x in _HABITS if x.kind not in excused and x.is_obeyed(text)]
+    return [x.kind for x in _HABITS if x.kind not in excused and _obeys(x, text)]
 
 
 def _words(text: str) -> list[str]:

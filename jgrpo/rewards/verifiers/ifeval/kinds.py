@@ -6,13 +6,15 @@ import operator
 import re
 import unicodedata
 from collections.abc import Callable
-from typing import Any
+
+from langdetect import DetectorFactory, LangDetectException
+from langdetect.detector_factory import PROFILES_DIRECTORY
 
 Check = Callable[..., object]  # Takes a text and arguments. The result is truthy if the text obeys.
 
 _RELATIONS = {"at least": operator.ge, "less than": operator.lt}
 _ABBREVIATION = re.compile(r"(?i)\b(?:mrs?|ms|dr|prof|st|jr|sr|vs|inc|ltd|(?:[a-z]\.)+[a-z])\.")
-_LIST_NUMBER = re.compile(r"(?m)^[ \t]*\d+\.")
+_NO_END = re.compile(r"(?:\d|\b[A-Za-z])\.(?=\s+[a-z])|\.\.+")  # An ordinal, initial or ellipsis.
 _SENTENCE_END = re.compile(r"[.!?][\"'\u201d\u2019)\]*]*\s|[\u3002\u0964\u061f]")
 INSTRUCTIONS: dict[str, Check] = {}
 
@@ -22,14 +24,19 @@ def _in(family: str) -> Callable[[Check], Check]:
 
 
 @functools.cache
-def _identifier() -> Any:
-    from py3langid import langid  # Its model takes a moment to load.
+def _detectors() -> DetectorFactory:
+    factory = DetectorFactory()
+    factory.load_profile(PROFILES_DIRECTORY)
+    factory.set_seed(0)  # It samples the text's n-grams.
+    return factory
 
-    return langid.LanguageIdentifier.from_model_file(langid.MODEL_FILE)
 
-
-def _language(text: str) -> str:
-    return _identifier().classify(text.lower())[0]
+def _language(text: str) -> str | None:
+    (detector := _detectors().create()).append(text)
+    try:
+        return detector.detect()
+    except LangDetectException:  # The text has no letters that it knows.
+        return None
 
 
 def _parts(text: str, separator: str) -> list[str] | None:
@@ -43,7 +50,8 @@ def count_keyword(text: str, keyword: str) -> int:
 
 
 def count_sentences(text: str) -> int:
-    plain = _LIST_NUMBER.sub("", _ABBREVIATION.sub("x", text))
+    """Like the benchmark, this counts the "1." of a list as a sentence."""
+    plain = _NO_END.sub("x", _ABBREVIATION.sub("x", text))
     return sum(any(map(str.isalnum, part)) for part in _SENTENCE_END.split(plain))
 
 
@@ -88,9 +96,9 @@ def letter_frequency(text: str, letter: str, let_frequency: int, let_relation: s
 
 @_in("language")
 def response_language(text: str, language: str) -> object:
-    if language not in _identifier().labels:
+    if language not in _detectors().get_lang_list():
         raise ValueError(f"the language {language!r} cannot be recognised")
-    return any(map(str.isalpha, text)) and _language(text) == language
+    return _language(text) == language
 
 
 @_in("length_constraints")
