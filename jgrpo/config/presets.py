@@ -30,7 +30,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval.every": 4,
     },
     "instructions": {
-        "num_steps": 200,
+        "num_steps": 240,
         "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "data.train": "generated:instructions:verifier=ifeval_guarded",
         "data.eval": "generated:instructions",
@@ -40,8 +40,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         "reward.overlong_penalty": 0.25,
         "reward.progress_weight": 2.0,
         "loss.kind": "dr_grpo",
-        "optimizer.learning_rate": 2e-5,
+        "optimizer.learning_rate": 5e-5,
+        "optimizer.schedule": "linear",
+        "optimizer.warmup_steps": 5,
+        "eval.every": 40,
         "eval.max_new_tokens": 256,
+        "checkpoint.every": 20,
     },
     "gsm8k": {
         "model.name": "HuggingFaceTB/SmolLM2-360M-Instruct",

@@ -41,10 +41,10 @@ def test_the_update_gets_each_tokens_credit(train, settings, tmp_path, monkeypat
     ("setting", "message"),
     [
         ("seed=0", "no row has ifeval_guarded"),
-        ("rollout.max_new_tokens=1025", "over 1,024 new tokens"),
+        ("rollout.max_new_tokens=1025 trainer.pack_length=2048", "over 1,024 new tokens"),
         ("tools.functions=python", "cannot be used with tools"),
     ],
 )
 def test_progress_that_cannot_be_scored_is_refused(train, tmp_path, setting, message):
     with pytest.raises(InputError, match=message):
-        train(tmp_path, "reward.progress_weight=1", setting)
+        train(tmp_path, "reward.progress_weight=1", *setting.split())

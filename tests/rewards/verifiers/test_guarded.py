@@ -1,6 +1,7 @@
 import pytest
 
 from jgrpo.rewards import verify
+from jgrpo.rewards.verifiers.answers.extraction import answer_text
 from jgrpo.rewards.verifiers.ifeval import guarded
 from tests.rewards.verifiers.test_ifeval import CASES, label
 
@@ -74,7 +75,7 @@ def test_what_the_prompt_dictates_is_neither_a_copy_nor_an_answer():
 def test_a_near_miss_ranks_between_a_miss_and_obeying(kind, nearer, farther):
     arguments, good, *_ = CASES[kind]
     (instruction,) = guarded.read_task(truth((kind, arguments))).instructions
-    credits = [guarded._credit(instruction, text.strip()) for text in (farther, nearer, good)]
+    credits = [guarded._credit(instruction, answer_text(text)) for text in (farther, nearer, good)]
     assert credits[0] < credits[1] <= 0.5 < credits[2] == 1
 
 
@@ -85,5 +86,5 @@ def test_an_ending_is_progress_only_after_a_reply():
 
 
 def test_a_row_without_a_topic_is_refused():
-    with pytest.raises(ValueError, match="needs a row with prompt, .* and topic"):
+    with pytest.raises(ValueError, match=r"needs a row with prompt, .* and topic"):
         verify("ifeval_guarded", REPLY, label(NO_COMMA) | {"prompt": PROMPT})
