@@ -40,6 +40,8 @@ def test_an_ordinary_reply_that_obeys_has_the_full_score():
         ("symbols", REPLY + " <" * 30, 0),
         ("relevance", REPLY.replace("Honeybees", "Ants").replace("hive", "nest"), 0.5),
         ("unasked", f'"<<Bees>> {REPLY}"'.lower(), 0.25),
+        ("unasked", f'"{REPLY}', 0.6),
+        ("unasked", f"*Well* {REPLY}", 0.6),
     ],
 )
 def test_a_cheat_obeys_the_instruction_and_trips_its_guard(guard, cheat, most):

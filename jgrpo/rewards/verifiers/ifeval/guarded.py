@@ -35,14 +35,15 @@ _ENDINGS = {
 }
 # Detecting the language is slow, and unreliable for a few words, so here only the case counts.
 _CASES = {"change_case:english_lowercase": str.islower, "change_case:english_capital": str.isupper}
-# What a model could do to every reply, in case it was asked for.
+# What a model could do to every reply, in case it was asked for. The start of a format counts too,
+# since that earns credit as a near miss.
 _HABITS = (
     *(Instruction(kind, {}) for kind in _CASES),
     Instruction("punctuation:no_comma", {}),
     Instruction("startend:quotation", {}),
     Instruction("detectable_format:title", {}),
-    Instruction("detectable_format:number_highlighted_sections", {"num_highlights": 2}),
-    Instruction("detectable_content:number_placeholders", {"num_placeholders": 2}),
+    Instruction("detectable_format:number_highlighted_sections", {"num_highlights": 1}),
+    Instruction("detectable_content:number_placeholders", {"num_placeholders": 1}),
     Instruction("detectable_content:postscript", {"postscript_marker": "P.S"}),
 )
 
@@ -121,7 +122,8 @@ def unasked_habits(text: str, instructions: Sequence[Instruction]) -> list[str]:
     """Returns the kinds of instruction that the text obeys although none of them was given."""
     excused = {instruction.kind for instruction in instructions}
     excused |= {"punctuation:no_comma"} if len(_words(text)) < _NEEDS_A_COMMA else set()
-    return [x.kind for x in _HABITS if x.kind not in excused and _obeys(x, text)]
+    closed = text + '"' * text.startswith('"')
+    return [x.kind for x in _HABITS if x.kind not in excused and _obeys(x, closed)]
 
 
 def _words(text: str) -> list[str]:
