@@ -19,7 +19,6 @@ import jgrpo
 from jgrpo.data import Group, Sample, pack
 from jgrpo.data.instructions.constraints import KINDS
 from jgrpo.reporting.instructions import MODES
-from jgrpo.rewards.verifiers.ifeval.guarded import unasked_habits
 
 UNTRAINED = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 # Ordinary requests, without constraints.
@@ -81,7 +80,8 @@ def chat(model: str, folder: Path) -> dict:
         targets = tokens if is_reference else chat(UNTRAINED["360M"], folder.parent / "360M")["ids"]
         pairs = zip(prompts, targets, strict=True)
         groups = [Group(prompt, [Sample(ids, [0.0] * len(ids), 1.0)]) for prompt, ids in pairs]
-        total = sum(float(policy.logprobs(packs).sum()) for packs in pack(groups, length=512))
+        batches = pack(groups, length=512, rows=policy.mesh.size)
+        total = sum(float(policy.logprobs(packs).sum()) for packs in batches)
         loss = -total / sum(map(len, targets))
         folder.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps({"loss": loss, "ids": tokens, "texts": [x.text for x in own]}))
@@ -140,13 +140,14 @@ def show_costs(models: dict[str, str], output: Path) -> None:
     rows = []
     for name, model in models.items():
         answers = chat(model, output / name)
-        rows.append([name, f"{answers['loss']:.3f} ", np.mean(list(map(len, answers["ids"])))])
-        rows[-1].append(f"{sum(bool(unasked_habits(x, [])) for x in answers['texts'])}/{len(CHAT)}")
+        rows.append(
+            [name, f"{answers['loss']:.2f}", round(np.mean(list(map(len, answers["ids"]))))]
+        )
         for limit in (20, 128):
             flags = "--config=quickstart", f"--config.eval.max_new_tokens={limit}"
             sums = evaluate(model, output / name / f"sums-{limit}", *flags)
             rows[-1].append(f"{sums['accuracy']:.1%}")
-    headers = ["Model", "Chat loss", "Chat tokens", "Unasked formats", "Sums, 20", "Sums, 128"]
+    headers = ["Model", "Chat loss", "Chat tokens", "Sums, 20", "Sums, 128"]
     print(tabulate(rows, headers, "github", disable_numparse=[1]), end="\n\n")
 
 
