@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         check_workdir(workdir)
 
     with prepared(machine_config(given)):
-        from jgrpo.training.evaluate import evaluate
+        from jgrpo.training.standalone.evaluate import evaluate
 
         evaluate(given, flagged, workdir, step, output)
 

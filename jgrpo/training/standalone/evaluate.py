@@ -19,7 +19,7 @@ from jgrpo.config.validation import server_root
 from jgrpo.rollout.scored import by_source
 from jgrpo.system import InputError, hosts, interrupts, log, runtime
 from jgrpo.system.durable import write_record
-from jgrpo.training import console, results
+from jgrpo.training import console
 from jgrpo.training.builder import warn_of_idle_keys
 from jgrpo.training.identity import check_hosts_agree
 from jgrpo.training.kinds import grpo
@@ -27,6 +27,7 @@ from jgrpo.training.setup.grpo import make_setup
 from jgrpo.training.setup.model import on_devices
 from jgrpo.training.setup.out_of_memory import advice
 from jgrpo.training.setup.sizes import fitted
+from jgrpo.training.standalone import results
 from jgrpo.training.weights.origins import origin_of
 from jgrpo.workdir.folder import lock, recorded_settings
 from jgrpo.workdir.kept import Step

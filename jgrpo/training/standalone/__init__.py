@@ -1,0 +1,1 @@
+"""Evaluating a model outside a run."""
