@@ -5,20 +5,15 @@ It needs `pip install 'lm-eval[ifeval]'`, IFEval's prompts, and folders that `jg
 
 import argparse
 import collections
-import json
 import random
 from pathlib import Path
 
 import langdetect
+from instructions import lines
 from lm_eval.tasks.ifeval.utils import process_results
 
 from jgrpo.reporting.instructions import MODES, verdicts
 from jgrpo.rewards.verifiers.ifeval.labels import read_instructions
-
-
-def lines(path: Path) -> list[dict]:
-    with path.open(encoding="utf-8") as file:
-        return list(map(json.loads, file))
 
 
 def main() -> None:

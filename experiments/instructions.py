@@ -5,6 +5,7 @@ made again, so the script can be interrupted.
 """
 
 import argparse
+import functools
 import json
 import random
 import subprocess
@@ -19,6 +20,7 @@ import jgrpo
 from jgrpo.data import Group, Sample, pack
 from jgrpo.data.instructions.constraints import KINDS
 from jgrpo.reporting.instructions import MODES
+from jgrpo.workdir.lines import read_metrics
 
 UNTRAINED = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 # Ordinary requests, without constraints.
@@ -62,6 +64,11 @@ def lines(path: Path) -> list[dict]:
         return list(map(json.loads, file))
 
 
+@functools.cache
+def responses(folder: Path) -> list[dict]:
+    return lines(folder / "ifeval" / "responses.jsonl")
+
+
 def evaluate(model: str, folder: Path, *flags: str) -> dict:
     if not (folder / "results.json").exists():
         command = [sys.executable, "-m", "jgrpo.evaluate", *flags, f"--config.model.name={model}"]
@@ -91,7 +98,7 @@ def chat(model: str, folder: Path) -> dict:
 def counts(folder: Path, kinds: set[str] | None = None) -> np.ndarray:
     """Returns (obeyed, given) for each prompt and each of IFEval's figures, as [prompts, 4, 2]."""
     rows = []
-    for line in lines(folder / "ifeval" / "responses.jsonl"):
+    for line in responses(folder):
         given = [x for x in line["instructions"] if kinds is None or x["kind"] in kinds]
         obeyed = [sum(x[mode] for x in given) for mode in MODES]
         rows.append([(n == len(given), 1) for n in obeyed] + [(n, len(given)) for n in obeyed])
@@ -155,7 +162,7 @@ def plot(runs: dict[str, Path], path: Path) -> None:
     figure = Figure(figsize=(8, 3), layout="constrained")
     left, right = figure.subplots(1, 2)
     for name, workdir in runs.items():
-        metrics = lines(workdir / "metrics.jsonl")
+        metrics = list(read_metrics(workdir))
         for axes, key, scale in ((left, "eval/accuracy", 100), (right, "reward/mean", 1)):
             points = [(line["step"], scale * line[key]) for line in metrics if key in line]
             axes.plot(*zip(*points, strict=True), "o-" if axes is left else "-", label=name, lw=1)
@@ -186,8 +193,8 @@ def main() -> None:
     show_ifeval(arguments.output, list(runs))
     show_costs(models, arguments.output)
     for name in models:  # The same 50 prompts for each model, for a reader to label.
-        responses = lines(arguments.output / name / "ifeval" / "responses.jsonl")
-        chosen = [[x["prompt"], x["response"]] for x in random.Random(0).sample(responses, 50)]
+        drawn = random.Random(0).sample(responses(arguments.output / name), 50)
+        chosen = [[x["prompt"], x["response"]] for x in drawn]
         (arguments.output / name / "sample.json").write_text(json.dumps(chosen, indent=1))
 
 

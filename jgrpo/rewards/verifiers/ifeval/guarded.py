@@ -114,11 +114,11 @@ def guards(text: str, task: Task) -> dict[str, float]:
         "prose": 1 - _ramp(len(words) / 4 - function_words, 1.5, 4),
         "symbols": 1 - _ramp(symbols - len(words) / 3, 8, 20),
         "relevance": 1.0 if _stems(words) & _stems(_words(task.topic)) else _OFF_TOPIC,
-        "unasked": _UNASKED ** len(unasked_habits(text, task.instructions)),
+        "unasked": _UNASKED ** len(_unasked_habits(text, task.instructions)),
     }
 
 
-def unasked_habits(text: str, instructions: Sequence[Instruction]) -> list[str]:
+def _unasked_habits(text: str, instructions: Sequence[Instruction]) -> list[str]:
     """Returns the kinds of instruction that the text obeys although none of them was given."""
     excused = {instruction.kind for instruction in instructions}
     excused |= {"punctuation:no_comma"} if len(_words(text)) < _NEEDS_A_COMMA else set()
